@@ -1,0 +1,49 @@
+"""What tailrace raises. Each error is also the builtin that a caller would expect, and pickles."""
+
+import operator
+from typing import Any
+
+__all__ = ["DeadlineError", "EngineError", "FormatError", "InputError", "RolloutError", "TailraceError"]
+
+
+class TailraceError(Exception):
+    """The base of every tailrace error."""
+
+
+class InputError(TailraceError, ValueError):
+    """An argument or a prompt that cannot be used."""
+
+
+class FormatError(InputError):
+    """Stored or received data that is truncated, corrupt or from a newer release."""
+
+
+class EngineError(TailraceError, RuntimeError):
+    """An engine failed or died."""
+
+
+class DeadlineError(TailraceError, TimeoutError):
+    """A wait passed its deadline. The message says what it waited for."""
+
+
+class RolloutError(TailraceError, RuntimeError):
+    """A rollout could not finish.
+
+    `finished` is a `Batch` of the groups that did, or None. `failures` maps each failed group to its reason.
+    """
+
+    def __init__(self, message: str, finished: Any = None, failures: dict[int, str] | None = None) -> None:
+        super().__init__(message)
+        self.finished = finished
+        self.failures = failures or {}
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """Return the argument `name` as an int, or refuse it."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool) or number < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return number

@@ -1,0 +1,112 @@
+"""What a rollout asks of an inference engine: token ids in; token ids, logprobs and a finish reason out."""
+
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from numbers import Real
+
+from tailrace.errors import EngineError, InputError, whole_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How tokens are drawn. Temperature 0 is greedy; `top_k=None` and `top_p=1` keep every token.
+
+    A sample ends on one of `stop_tokens`, or on the model's own end tokens unless `ignore_eos`.
+    The token that ends it is part of the response.
+    """
+
+    max_new_tokens: int = 256
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int | None = None
+    stop_tokens: Sequence[int] = ()
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):
+            raise InputError(f"temperature must be a finite number of at least 0, not {self.temperature!r}")
+        if not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
+            raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
+        # Plain Python values, since numpy's would not reach an engine.
+        plain = {
+            "max_new_tokens": whole_number("max_new_tokens", self.max_new_tokens, 1),
+            "temperature": float(self.temperature),
+            "top_p": float(self.top_p),
+            "top_k": None if self.top_k is None else whole_number("top_k", self.top_k, 1),
+            "stop_tokens": tuple(whole_number("a stop token", token, 0) for token in self.stop_tokens),
+        }
+        for name, value in plain.items():
+            object.__setattr__(self, name, value)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Request:
+    """One attempt at one sample."""
+
+    id: str  # never used again, not even when the sample continues
+    tokens: Sequence[int]  # the prompt, then the response so far
+    budget: int  # the most tokens to add; it overrides `sampling.max_new_tokens`
+    seed: int = 0  # below 2**63
+    offset: int = 0  # how many of `tokens` are response
+    sampling: Sampling = Sampling()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Result:
+    """The tokens that a request has gained since its previous result, with a logprob for each."""
+
+    tokens: Sequence[int] = ()
+    logprobs: Sequence[float] = ()
+    finish_reason: str | None = None  # on the last result only: "stop", "length" or "abort"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Costs:
+    """An engine's speed in seconds. The defaults are a roofline model of 8B parameters on one H100."""
+
+    step: float = 7e-3  # a decode step costs this,
+    sequence: float = 3e-5  # plus this for each running sequence,
+    token: float = 6e-8  # plus this for each cached token
+    prefill: float = 3e-5  # for each token read into the cache
+
+
+@dataclass(frozen=True, kw_only=True)
+class Specs:
+    """What an engine knows about itself. None means unknown, or no limit."""
+
+    context: int | None = None  # the most tokens in a prompt and its response together
+    vocabulary: int | None = None  # token ids are below this
+    max_sequences: int = 256  # how many requests run at once; more wait in the engine
+    max_tokens: int | None = None  # how many tokens its cache holds
+    costs: Costs = Costs()
+    logprobs: str = "after_temperature"  # and before top-k and top-p; "raw" is before temperature too
+    device: str | None = None  # as in torch.cuda.get_device_name
+    flops_per_token: float | None = None  # of one forward pass
+
+
+class Engine(ABC):
+    """The base of every engine. A rollout calls all of these on one event loop, in a thread of its own."""
+
+    async def start(self, *, index: int = 0, count: int = 1) -> Specs:
+        """Get ready to generate, as number `index` of the pool's `count` engines of this class."""
+        return Specs()
+
+    @abstractmethod
+    def generate(self, request: Request) -> AsyncGenerator[Result, None]:
+        """Stream one sample, as an async generator. Many run at once.
+
+        Raise `InputError` for a request that can never be served, and `EngineError` when the engine fails.
+        """
+
+    async def cancel(self, request_id: str) -> None:  # noqa: B027
+        """Stop work on a request. If its stream is still open, it ends with "abort". Ignore unknown ids."""
+
+    async def load_weights(self, folder: str | os.PathLike[str]) -> None:
+        """Take the weights that `save_pretrained` wrote, and forget all that was cached under the old ones."""
+        raise EngineError(f"{type(self).__name__} cannot load weights")
+
+    async def close(self) -> None:  # noqa: B027
+        """Release everything. This is also called after a `start` that failed or was cancelled."""
