@@ -1,0 +1,6 @@
+"""Lengths to a `Plan`: which rows each rank takes at each step. Needs numpy alone."""
+
+from tailrace.balance.planner import plan
+from tailrace.balance.result import Plan
+
+__all__ = ["Plan", "plan"]
