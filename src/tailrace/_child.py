@@ -1,0 +1,87 @@
+"""A child process that never outlives its parent, with a private socket between the two.
+
+The child is a fresh interpreter, so the parent's `__main__` is never run again. It has a session of its own,
+so Ctrl-C reaches only the parent. Neither the socket nor the file of its output has a name to leave behind.
+"""
+
+import contextlib
+import ctypes
+import importlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import Future
+
+_PR_SET_PDEATHSIG = 1
+_TAIL_BYTES = 2000
+
+
+class Child:
+    """Runs `main(socket)` of `module`. The caller closes `socket`, which ends when the child does."""
+
+    def __init__(self, module: str) -> None:
+        self.socket, theirs = socket.socketpair()
+        self.ended: Future[str] = Future()  # how it ended, and its last output
+        self.ended.set_running_or_notify_cancel()  # so that one waiter cannot cancel it for all
+        started: Future[subprocess.Popen[bytes]] = Future()
+        threading.Thread(target=self._keep, args=(module, theirs, started), name=module, daemon=True).start()
+        self._process = started.result()
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def _keep(self, module: str, theirs: socket.socket, started: "Future[subprocess.Popen[bytes]]") -> None:
+        # Linux kills the child when the *thread* that started it ends, so this one lasts as long as the child.
+        with theirs, contextlib.ExitStack() as stack:
+            try:
+                output = stack.enter_context(tempfile.TemporaryFile())
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", __name__, module, str(theirs.fileno()), str(os.getpid())],
+                    env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+            except Exception as error:
+                self.socket.close()
+                started.set_exception(error)
+                return
+            started.set_result(process)
+            status = process.wait()
+            output.seek(max(0, output.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            self.ended.set_result(_describe(status, output.read().decode(errors="replace").strip()))
+            # Closing would not do: a fork of this process may hold a copy.
+            with contextlib.suppress(OSError):
+                theirs.shutdown(socket.SHUT_RDWR)
+
+
+def _describe(status: int, output: str) -> str:
+    how = f"exited with status {status}"
+    if status < 0:
+        how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
+    text = "".join(letter if letter.isprintable() or letter == "\n" else " " for letter in output)
+    return f"{how}. Its last output:\n{text}" if text else how
+
+
+def _die_with(parent: int) -> None:
+    # The end of the socket would not tell: forks of the parent keep it open, and a busy child does not read.
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os._exit(1)
+
+    if sys.platform == "linux":  # works even while native code holds the interpreter's lock
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+if __name__ == "__main__":
+    _die_with(int(sys.argv[3]))
+    importlib.import_module(sys.argv[1]).main(socket.socket(fileno=int(sys.argv[2])))

@@ -1,0 +1,6 @@
+"""Inference engines, and the base class for writing another."""
+
+from tailrace.engines.local.client import Local
+from tailrace.rollout.engine import Costs, Engine, Request, Result, Specs
+
+__all__ = ["Costs", "Engine", "Local", "Request", "Result", "Specs"]

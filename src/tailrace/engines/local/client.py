@@ -1,0 +1,214 @@
+"""The driver's side of the local engine. It imports neither torch nor transformers."""
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import operator
+import os
+from collections.abc import AsyncGenerator, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from tailrace._child import Child
+from tailrace.engines.local import messages
+from tailrace.errors import EngineError, InputError, whole_number
+from tailrace.rollout.engine import Engine, Request, Result, Specs
+
+if TYPE_CHECKING:
+    import torch
+
+_DTYPES = ("bfloat16", "float16", "float32", "float64")
+
+
+class Local(Engine):
+    """A transformers causal model (a hub name or a folder) in a child process, batched continuously.
+
+    `dtype` defaults to float32 on a CPU and to the checkpoint's on a GPU. Without `device` and `threads`, the
+    engines of a pool take the GPUs in turn, or else share the cores. At most `max_sequences` requests run at
+    once, whose prompts and budgets come to at most `max_tokens`; the others wait in order.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        dtype: "str | torch.dtype | None" = None,
+        device: "str | torch.device | None" = None,
+        threads: int | None = None,
+        max_sequences: int = 64,
+        max_tokens: int | None = None,
+    ) -> None:
+        if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+            raise InputError(f"model must be a hub name or a folder, not {model!r:.80}")
+        dtype_name = None if dtype is None else str(dtype).removeprefix("torch.")
+        if dtype_name not in (None, *_DTYPES):
+            raise InputError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
+        self._options = messages.Start(
+            model=os.fspath(model),
+            dtype=dtype_name,
+            device=None if device is None else str(device),
+            threads=None if threads is None else whole_number("threads", threads, 1),
+            max_sequences=whole_number("max_sequences", max_sequences, 1),
+            max_tokens=None if max_tokens is None else whole_number("max_tokens", max_tokens, 1),
+        )
+        self._link: _Link | None = None
+
+    def __repr__(self) -> str:
+        return f"Local({self._options.model!r})"
+
+    async def start(self, *, index: int = 0, count: int = 1) -> Specs:
+        if self._link is not None:
+            raise InputError(f"{self} is already started; a pool needs a separate Local for each engine")
+        index, count = whole_number("index", index, 0), whole_number("count", count, 1)
+        link = self._link = _Link(repr(self))
+        try:
+            await link.connect()
+            reply = await link.call(msgspec.structs.replace(self._options, index=index, count=count))
+        except BaseException:
+            await self.close()
+            raise
+        assert isinstance(reply, messages.Ready)
+        return reply.specs
+
+    async def generate(self, request: Request) -> AsyncGenerator[Result, None]:
+        link = self._started()
+        finished = False
+        with link.exchange(messages.Generate(_plain(request)), request.id) as replies:
+            try:
+                while not finished:
+                    reply = await link.next(replies)
+                    assert isinstance(reply, messages.Progress)
+                    finished = reply.result.finish_reason is not None
+                    yield reply.result
+            finally:
+                if not finished:
+                    link.send(messages.Cancel(request.id))
+
+    async def cancel(self, request_id: str) -> None:
+        if self._link is not None:
+            self._link.send(messages.Cancel(request_id))
+
+    async def load_weights(self, folder: str | os.PathLike[str]) -> None:
+        await self._started().call(messages.Load("", str(Path(folder).absolute())))
+
+    async def close(self) -> None:
+        link, self._link = self._link, None
+        if link is not None:
+            await link.close()
+
+    def _started(self) -> "_Link":
+        if self._link is None:
+            raise EngineError(f"{self} is not started")
+        return self._link
+
+
+def _plain(request: Request) -> Request:
+    """The request in Python's own integers, and in the range that a message holds."""
+    try:
+        tokens = [operator.index(token) for token in request.tokens]
+    except TypeError as error:
+        raise InputError(f"token ids must be whole numbers: {error}") from None
+    plain = dataclasses.replace(
+        request,
+        tokens=tokens,
+        budget=whole_number("budget", request.budget, 1),
+        seed=whole_number("seed", request.seed, 0),
+        offset=whole_number("offset", request.offset, 0),
+    )
+    try:
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(plain), type=Request)
+    except (OverflowError, TypeError, msgspec.ValidationError) as error:
+        raise InputError(f"request {request.id!r} cannot be sent: {error}") from None
+
+
+_Replies = asyncio.Queue[messages.Reply]
+
+
+class _Link:
+    """One child, and the exchanges that are open with it. Each ends when the child does."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        try:
+            self._child = Child("tailrace.engines.local.server")
+        except OSError as error:
+            raise EngineError(f"{name} cannot start its process: {error}") from error
+        self._open: dict[str, _Replies] = {}
+        self._outbox: list[messages.Command] = []
+        self._calls = itertools.count()
+        self._failure: str | None = None
+        self._listener: asyncio.Task[None] | None = None
+
+    async def connect(self) -> None:
+        reader, self._writer = await asyncio.open_unix_connection(sock=self._child.socket)
+        self._listener = asyncio.create_task(self._listen(reader))
+
+    def send(self, command: messages.Command) -> None:
+        # What is sent in one turn of the loop travels together, and so joins the same step.
+        if self._failure is None:
+            if not self._outbox:
+                asyncio.get_running_loop().call_soon(self._flush)
+            self._outbox.append(command)
+
+    @contextlib.contextmanager
+    def exchange(self, command: messages.Command, key: str) -> Iterator[_Replies]:
+        if self._failure is not None:
+            raise EngineError(self._failure)
+        if key in self._open:
+            raise InputError(f"request id {key!r} is already in use")
+        self._open[key] = asyncio.Queue()
+        try:
+            self.send(command)
+            yield self._open[key]
+        finally:
+            del self._open[key]
+
+    @staticmethod
+    async def next(replies: _Replies) -> messages.Reply:
+        reply = await replies.get()
+        if isinstance(reply, messages.Failed):
+            raise InputError(reply.reason) if reply.bad_input else EngineError(reply.reason)
+        return reply
+
+    async def call(self, command: messages.Start | messages.Load) -> messages.Reply:
+        key = f"\0call {next(self._calls)}"  # unlike any request's id
+        with self.exchange(msgspec.structs.replace(command, id=key), key) as replies:
+            return await self.next(replies)
+
+    async def close(self) -> None:
+        self._fail(f"{self._name} was closed")
+        self._child.kill()  # it holds nothing that needs saving
+        await asyncio.wrap_future(self._child.ended)
+        if self._listener is None:
+            self._child.socket.close()
+        else:
+            await self._listener
+
+    def _flush(self) -> None:
+        commands, self._outbox = self._outbox, []
+        if self._failure is None:
+            self._writer.write(messages.frame(commands))
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        decoder = msgspec.msgpack.Decoder(list[messages.Reply])
+        try:
+            while True:
+                (size,) = messages.HEADER.unpack(await reader.readexactly(messages.HEADER.size))
+                for reply in decoder.decode(await reader.readexactly(size)):
+                    if reply.id in self._open:
+                        self._open[reply.id].put_nowait(reply)
+        except (asyncio.IncompleteReadError, OSError):
+            self._fail(f"the process of {self._name} {await asyncio.wrap_future(self._child.ended)}")
+        finally:
+            self._fail(f"{self._name} lost touch with its process")
+            self._child.kill()
+            self._writer.transport.abort()
+
+    def _fail(self, reason: str) -> None:
+        if self._failure is None:
+            self._failure = reason
+            for key, replies in self._open.items():
+                replies.put_nowait(messages.Failed(key, reason, bad_input=False))

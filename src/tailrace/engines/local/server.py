@@ -1,0 +1,117 @@
+"""The child's main loop: obey what has arrived, run a step, send its results."""
+
+import os
+import socket
+from collections.abc import Iterator
+
+import msgspec
+import torch
+
+from tailrace.engines.local import messages
+from tailrace.engines.local.batcher import Batcher
+from tailrace.engines.local.costs import measure_costs
+from tailrace.engines.local.model import Model
+from tailrace.errors import InputError
+from tailrace.rollout.engine import Specs
+
+
+def main(parent: socket.socket) -> None:
+    inbox = _Inbox(parent)
+    (start,) = inbox.take(wait=True)
+    assert isinstance(start, messages.Start)
+    try:
+        batcher, specs = _start(start)
+    except InputError as error:
+        parent.sendall(messages.frame([messages.Failed(start.id, str(error), bad_input=True)]))
+        return
+    parent.sendall(messages.frame([messages.Ready(start.id, specs)]))
+    while True:
+        # Answers go out before the step, which may be a long prefill.
+        if answers := [a for command in inbox.take(wait=batcher.idle) for a in _obey(batcher, command)]:
+            parent.sendall(messages.frame(answers))
+        if results := batcher.step():
+            parent.sendall(messages.frame(results))
+
+
+def _start(start: messages.Start) -> tuple[Batcher, Specs]:
+    device = _device(start.device, start.index)
+    torch.set_num_threads(start.threads or _share_of_cores(start.index, start.count))
+    model = Model(start.model, dtype=start.dtype, device=device)
+    specs = Specs(
+        context=model.context,
+        vocabulary=model.vocabulary,
+        max_sequences=start.max_sequences,
+        max_tokens=start.max_tokens,
+        costs=measure_costs(model),
+        device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        flops_per_token=model.flops_per_token,
+    )
+    return Batcher(model, max_sequences=start.max_sequences, max_tokens=start.max_tokens), specs
+
+
+def _device(name: str | None, index: int) -> torch.device:
+    gpus = torch.cuda.device_count()
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(f"cuda:{index % gpus}" if name == "cuda" and gpus else name)
+        if device.type == "cuda" and gpus:
+            torch.cuda.set_device(device)
+        torch.zeros(1, device=device).item()
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise InputError(f"cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
+    return device
+
+
+def _share_of_cores(index: int, count: int) -> int:
+    cores = torch.get_num_threads()
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    return max(1, cores // count + (index < cores % count))
+
+
+def _obey(batcher: Batcher, command: messages.Command) -> Iterator[messages.Reply]:
+    match command:
+        case messages.Generate(request):
+            try:
+                batcher.add(request)
+            except InputError as error:
+                yield messages.Failed(request.id, str(error), bad_input=True)
+        case messages.Cancel(request_id):
+            yield from batcher.cancel(request_id)
+        case messages.Load(call, folder):
+            try:
+                batcher.load_weights(folder)
+            except InputError as error:
+                yield messages.Failed(call, str(error), bad_input=True)
+            else:
+                yield messages.Loaded(call)
+
+
+class _Inbox:
+    def __init__(self, parent: socket.socket) -> None:
+        self._parent = parent
+        self._decoder = msgspec.msgpack.Decoder(list[messages.Command])
+
+    def take(self, *, wait: bool) -> list[messages.Command]:
+        """All the commands that have arrived; with `wait`, at least one."""
+        commands: list[messages.Command] = []
+        while (wait and not commands) or self._pending():
+            (size,) = messages.HEADER.unpack(self._read(messages.HEADER.size))
+            commands += self._decoder.decode(self._read(size))
+        return commands
+
+    def _pending(self) -> bool:
+        try:
+            self._parent.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return False
+        return True
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray()
+        while len(data) < size:
+            if not (part := self._parent.recv(size - len(data))):
+                raise SystemExit(0)  # the parent hung up
+            data += part
+        return data
