@@ -1,33 +1,152 @@
-"""Rows to ranks and micro-batches."""
+"""`plan`: checks its arguments, tries the ways to lay the rows out, and keeps the best."""
 
-import heapq
+import math
+import reprlib
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-from tailrace.balance.result import Plan
+from tailrace.balance.packing import ascending, totals
+from tailrace.balance.partition import partition_groups
+from tailrace.balance.result import Ints, Plan
+from tailrace.balance.schedule import Scheduler, fewest_steps
 from tailrace.errors import InputError, whole_number
 
+Cost = Callable[[Ints], ArrayLike]
 
-def plan(lengths: Any, *, ranks: int = 1, max_tokens: int | None = None, min_steps: int = 1) -> Plan:
-    """Spread rows over ranks and steps, evenly and within `max_tokens` a micro-batch."""
+# Sums of lengths and of costs stay below this, far from overflowing int64.
+_TOTAL_BITS = 50
+
+
+def plan(
+    lengths: ArrayLike,
+    *,
+    ranks: int = 1,
+    max_tokens: int | None = None,
+    min_steps: int = 1,
+    step_multiple: int = 1,
+    equal_rows: bool = False,
+    groups: ArrayLike | None = None,
+    cost: Cost | None = None,
+) -> Plan:
+    """Assign rows to ranks and micro-batches, in few steps and with even loads in each.
+
+    Every row is used once and every rank takes the same number of steps. The same arguments give the same
+    plan on every rank.
+
+    Args:
+        lengths: Each row's tokens: a list, an array or a tensor of integers.
+        ranks: How many ranks share the rows.
+        max_tokens: The most tokens in one micro-batch. Without it, rows are only partitioned.
+        min_steps: The fewest micro-batches for each rank.
+        step_multiple: The number of steps is a multiple of this, as pipeline stages need.
+        equal_rows: The ranks' row counts differ by one at most, or as little as `groups` allow.
+        groups: An integer or a string for each row. Rows with the same one go to the same rank.
+        cost: Maps the array of lengths to what is balanced in their place. See `attention_cost`.
+    """
     ranks = whole_number("ranks", ranks, 1)
-    sizes = [int(length) for length in lengths]
-    steps = whole_number("min_steps", min_steps, 1)
-    if max_tokens is not None:
-        for row, length in enumerate(sizes):
-            if length > max_tokens:
-                raise InputError(f"row {row} has {length} tokens, more than max_tokens={max_tokens}")
-        steps = max(steps, -(-sum(sizes) // (max_tokens * ranks)))
-    while True:
-        heap = [(0, part) for part in range(ranks * steps)]
-        parts = np.zeros(len(sizes), np.int64)
-        for row in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
-            load, parts[row] = heap[0]
-            heapq.heapreplace(heap, (load + sizes[row], heap[0][1]))
-        if max_tokens is None or max(heap)[0] <= max_tokens:
+    min_steps = whole_number("min_steps", min_steps, 1)
+    step_multiple = whole_number("step_multiple", step_multiple, 1)
+    tokens = _lengths(lengths)
+    cap = _cap(tokens, max_tokens)
+    costs = tokens if cost is None else _costs(cost, tokens)
+    labels = None if groups is None else _groups(groups, len(tokens))
+    fewest = -(-max(min_steps, fewest_steps(tokens, ranks, cap)) // step_multiple) * step_multiple
+
+    def scheduled(owners: Ints | None) -> tuple[Ints, int]:
+        if fewest == 1 and owners is not None and totals(tokens, owners, ranks).max() <= cap:
+            return owners, 1
+        return Scheduler(tokens, costs, owners, ranks=ranks, cap=cap).schedule(fewest, step_multiple)
+
+    def layouts() -> Iterator[tuple[Ints, int]]:
+        pinned = equal_rows or labels is not None
+        if (not pinned and max_tokens is not None) or (not pinned and fewest > 1):
+            yield scheduled(None)
+            if ranks == 1:
+                return
+        yield scheduled(partition_groups(costs, labels, ranks, equal=equal_rows))
+        if cost is not None and max_tokens is not None:
+            # Ranks of even cost may hold uneven tokens, and so need more steps.
+            yield scheduled(partition_groups(tokens, labels, ranks, equal=equal_rows))
+
+    tried = []
+    for batches, steps in layouts():
+        loads = totals(costs, batches, ranks * steps).reshape(ranks, steps)
+        duration = int(loads.max(axis=0).sum())
+        empty = ranks * steps - np.count_nonzero(np.bincount(batches))
+        tried.append(((steps, empty, duration + int(loads.sum(axis=1).max())), batches))
+        if steps == fewest and duration * ranks <= int(loads.sum()) * 1001 // 1000:
             break
-        steps += 1
-    counts = np.bincount(parts, minlength=ranks * steps).reshape(ranks, steps)
-    tokens = np.bincount(parts, sizes, ranks * steps).astype(np.int64).reshape(ranks, steps)
-    return Plan(np.argsort(parts, kind="stable"), counts, tokens)
+    (steps, _, _), batches = min(tried, key=lambda layout: layout[0])
+    return Plan(
+        order=ascending(batches),
+        sizes=np.bincount(batches, minlength=ranks * steps).reshape(ranks, steps),
+        tokens=totals(tokens, batches, ranks * steps).reshape(ranks, steps),
+    )
+
+
+def attention_cost(hidden_size: int) -> Cost:
+    """A `cost` for a transformer of this width: a row's tokens, plus attention's square.
+
+    A layer's weights take about 24 h² operations a token, and its attention 4 h for each pair of tokens.
+    """
+    return partial(_with_attention, whole_number("hidden_size", hidden_size, 1))
+
+
+def _with_attention(hidden_size: int, lengths: Ints) -> ArrayLike:
+    return lengths * (1 + lengths / (6 * hidden_size))
+
+
+def _column(name: str, values: Any, kinds: str, what: str, rows: int | None = None) -> NDArray[Any]:
+    """`values` as a flat array of one of numpy's `kinds`."""
+    if hasattr(values, "tolist") and not (isinstance(values, np.ndarray) and values.dtype.kind in kinds):
+        values = values.tolist()  # reads a tensor on any device, and an array of objects
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        array = np.asarray(None)
+    if array.ndim != 1 or (len(array) and array.dtype.kind not in kinds):
+        raise InputError(f"{name} must be a flat sequence of {what}, not {reprlib.repr(values)}")
+    if rows is not None and len(array) != rows:
+        raise InputError(f"{name} must have one value for each of the {rows} rows, not {len(array)}")
+    return array
+
+
+def _lengths(lengths: ArrayLike) -> Ints:
+    array = _column("lengths", lengths, "iu", "integers")
+    if array.min(initial=0) < 0:
+        raise InputError(f"row {array.argmin()} has a negative length, {array.min()}")
+    if (total := array.sum(dtype=np.float64)) >= 2**_TOTAL_BITS:
+        raise InputError(f"lengths must add up to less than 2**{_TOTAL_BITS}, not {total:.3g}")
+    return array.astype(np.int64)
+
+
+def _cap(tokens: Ints, max_tokens: int | None) -> int:
+    everything = max(int(tokens.sum()), 1)
+    if max_tokens is None:
+        return everything
+    cap = min(whole_number("max_tokens", max_tokens, 1), everything)
+    if len(long := np.flatnonzero(tokens > cap)):
+        others = f" ({len(long)} rows are too long, the longest {tokens.max()})" if len(long) > 1 else ""
+        raise InputError(f"row {long[0]} has {tokens[long[0]]} tokens, more than max_tokens={cap}{others}")
+    return cap
+
+
+def _costs(cost: Cost, tokens: Ints) -> Ints:
+    """The rows' costs, scaled to integers so that sums are exact."""
+    if not callable(cost):
+        raise InputError(f"cost must be a function of the array of lengths, not {reprlib.repr(cost)}")
+    costs = _column("cost(lengths)", cost(tokens.copy()), "iuf", "numbers", len(tokens)).astype(np.float64)
+    if len(bad := np.flatnonzero(~np.isfinite(costs) | (costs < 0))):
+        raise InputError(f"costs must be finite and not negative, but row {bad[0]} costs {costs[bad[0]]}")
+    bits = _TOTAL_BITS - len(costs).bit_length() - math.frexp(costs.max(initial=0))[1]
+    scaled: Ints = np.rint(np.ldexp(costs, bits)).astype(np.int64)
+    return scaled // max(int(np.gcd.reduce(scaled)), 1)
+
+
+def _groups(groups: ArrayLike, rows: int) -> Ints:
+    labels = _column("groups", groups, "iuUS", "integers or strings", rows)
+    return np.unique(labels, return_inverse=True)[1]
