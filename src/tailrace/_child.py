@@ -36,7 +36,7 @@ class Child:
         self._process.kill()
 
     def _keep(self, module: str, theirs: socket.socket, started: "Future[subprocess.Popen[bytes]]") -> None:
-        # Linux kills the child when the *thread* that started it ends, so this one lasts as long as the child.
+        # Linux kills the child when the *thread* that started it ends, so this one outlasts the child.
         with theirs, contextlib.ExitStack() as stack:
             try:
                 output = stack.enter_context(tempfile.TemporaryFile())

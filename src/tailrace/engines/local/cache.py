@@ -1,8 +1,8 @@
 """The keys and values of the running sequences, and attention over them.
 
-Sequences of about one length are the rows of a shelf, whose width is a power of two. A shelf has no holes, so one
-attention call reads it in place, and a long sequence never pads the short ones. A row is copied only when it
-outgrows its shelf, when it fills the place of a row that left, or when its shelf is resized.
+Sequences of about one length are the rows of a shelf, whose width is a power of two. A shelf has no holes,
+so one attention call reads it in place, and a long sequence never pads the short ones. A row is copied only
+when it outgrows its shelf, when it fills the place of a row that left, or when its shelf is resized.
 """
 
 from collections.abc import Sequence
@@ -28,8 +28,8 @@ class Row:
 
 @dataclass
 class _Shelf:
-    # Keys, then values, of each layer: (places, heads, width, size). Whatever no row owns is zero, since a mask
-    # does not hide a NaN.
+    # Keys, then values, of each layer: (places, heads, width, size). Whatever no row owns is zero, since
+    # a mask does not hide a NaN.
     tensors: list[Tensor]
     rows: list[Row] = field(default_factory=list)
 

@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor
 
 from tailrace.engines.local.cache import Cache, Row, Step
+from tailrace.engines.local.linear import pack_linear_layers
 from tailrace.errors import InputError
 
 _ATTENTION = "tailrace"
@@ -24,16 +25,15 @@ class Model:
     def __init__(self, name: str, *, dtype: str | None, device: torch.device) -> None:
         transformers.AttentionInterface.register(_ATTENTION, _attention)
         self.device = device
-        self._network = _read(name, dtype or ("float32" if device.type == "cpu" else "auto")).to(device)
-        if device.type == "cpu":
-            for parameter in self._network.parameters():
-                parameter.data = parameter.data.clone()  # it may map a file that a trainer will overwrite
-        config = self._network.config.get_text_config()
+        network = _read(name, dtype or ("float32" if device.type == "cpu" else "auto"))
+        config = network.config.get_text_config()
         self.context = _context(config)
-        self.vocabulary: int = self._network.get_input_embeddings().weight.shape[0]
-        ends = self._network.generation_config.eos_token_id
+        self.vocabulary: int = network.get_input_embeddings().weight.shape[0]
+        ends = network.generation_config.eos_token_id
         self.end_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
-        self.flops_per_token = _flops_per_token(self._network, config)
+        self.flops_per_token = _flops_per_token(network, config)
+        self._dtype, self._outline = network.dtype, _outline(network)
+        self._adopt(network)
         try:
             self._examples = self._probe(config)
             self._check()
@@ -49,7 +49,7 @@ class Model:
 
     @torch.inference_mode()
     def forward(self, cache: Cache, rows: Sequence[Row]) -> tuple[list[Row], Tensor]:
-        """Read the unread tokens of `rows`, oldest row first. Return the rows reordered, with their next logits."""
+        """Run a step on all the cache's rows, oldest first. Return them reordered, and their next logits."""
         for row in rows:
             cache.fit(row)
         step = Step(cache, rows, self.device)
@@ -62,15 +62,23 @@ class Model:
         """Take all the weights in the folder, or none."""
         if not Path(folder).is_dir():
             raise InputError(f"there is no folder of weights at {folder!r}")
-        new = _read(folder, self._network.dtype)
-        ours, theirs = ({k: tuple(v.shape) for k, v in x.named_parameters()} for x in (self._network, new))
+        new = _read(folder, self._dtype)
+        ours, theirs = self._outline, _outline(new)
         for name in ours | theirs:
             if ours.get(name) != theirs.get(name):
                 raise InputError(
                     f"{folder!r} holds another model: {name} is {theirs.get(name, 'absent')} there "
                     f"and {ours.get(name, 'absent')} here"
                 )
-        self._network.load_state_dict(new.state_dict())
+        self._adopt(new)
+
+    def _adopt(self, network: Any) -> None:
+        self._network = network  # first, so that the device never holds two
+        network.to(self.device).set_attn_implementation(_ATTENTION)
+        if self.device.type == "cpu":
+            pack_linear_layers(network)
+            for tensor in itertools.chain(network.parameters(), network.buffers()):
+                tensor.data = tensor.data.clone()  # it may map a file that a trainer will overwrite
 
     def _run(self, tokens: Tensor, positions: Tensor, count: int, step: "Step | _Probe") -> Tensor:
         output = self._network(
@@ -85,13 +93,12 @@ class Model:
 
     @torch.inference_mode()
     def _probe(self, config: Any) -> list[Tensor]:
-        """Switch to our attention, and learn what each layer asks of it."""
+        """Learn what each layer asks of its attention."""
         kinds = set(getattr(config, "layer_types", None) or ())
         if others := kinds - {"full_attention", "sliding_attention"}:
             raise InputError(f"it has layers of type {', '.join(sorted(others))}")
         if getattr(self._network, "_is_stateful", False):
             raise InputError("it has recurrent layers")
-        self._network.set_attn_implementation(_ATTENTION)
         probe, zero = _Probe(), torch.zeros(1, 1, dtype=torch.long, device=self.device)
         if config._attn_implementation == _ATTENTION:
             self._run(zero, zero, 1, probe)
@@ -178,6 +185,13 @@ def _read(name: str, dtype: str | torch.dtype) -> Any:
             f"{name!r} lacks {len(absent)} of the weights that its config needs, such as {absent[0]}"
         )
     return network.eval().requires_grad_(False)
+
+
+def _outline(network: Any) -> dict[str, object]:
+    """What new weights must have in common with the old."""
+    config = network.config.get_text_config()
+    shapes = {name: tuple(weight.shape) for name, weight in network.named_parameters()}
+    return {"the model type": config.model_type, "the context": _context(config), **shapes}
 
 
 def _context(config: Any) -> int | None:

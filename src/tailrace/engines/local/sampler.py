@@ -20,7 +20,7 @@ def uniform(seed: int, position: int) -> float:
 def sample(
     logits: Tensor, samplings: Sequence[Sampling], uniforms: Sequence[float]
 ) -> tuple[list[int], list[float]]:
-    """A token for each row, and its logprob before top-k and top-p. That is NaN where the logits are broken."""
+    """A token for each row, and its logprob before top-k and top-p, which is NaN for broken logits."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     limits = torch.finfo(logits.dtype)
     temperatures = logits.new_tensor(
@@ -32,8 +32,8 @@ def sample(
 
     if cut := [row for row, s in enumerate(samplings) if s.temperature and (s.top_k or s.top_p < 1)]:
         weights[cut] = _truncate(weights[cut], [samplings[row] for row in cut])
-    # In order of token id, not of likelihood: there, rounding could swap two tokens and move every draw between.
-    cumulative = weights.cumsum(1, dtype=torch.float64)
+    # In order of token id, not of likelihood, where rounding could swap two tokens and so change a draw.
+    cumulative = weights.double().cumsum_(1)
     targets = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
     tokens = torch.searchsorted(cumulative, targets, right=True).clamp_(max=logits.shape[1] - 1)
     if greedy := [row for row, s in enumerate(samplings) if not s.temperature]:
@@ -48,7 +48,7 @@ def _truncate(weights: Tensor, samplings: Sequence[Sampling]) -> Tensor:
         ranked = torch.from_numpy(np.sort(weights.numpy())).flip(1)
     else:
         ranked = weights.sort(descending=True).values
-    cumulative = ranked.cumsum(1, dtype=torch.float64)
+    cumulative = ranked.to(torch.float64, copy=True).cumsum_(1)
     kth = torch.tensor([[min(s.top_k or size, size) - 1] for s in samplings], device=weights.device)
     mass = cumulative.gather(1, kth) * cumulative.new_tensor([[s.top_p] for s in samplings])
     last = torch.searchsorted(cumulative, mass).minimum(kth)
