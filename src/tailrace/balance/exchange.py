@@ -5,8 +5,11 @@ import numpy as np
 from tailrace.balance.packing import ascending, totals
 from tailrace.balance.result import Ints
 
-# Bounds the time. A clock would make ranks disagree.
+# Effort is bounded by counting, since a clock would make ranks disagree: so many rounds, and so many
+# passes over the rows beyond a number of rows that is always affordable.
 _ROUNDS = 48
+_PASSES = 4
+_AFFORDABLE = 100_000
 
 
 def exchange(parts: Ints, costs: Ints, levels: Ints, sizes: Ints, rooms: Ints, *, goal: int) -> Ints:
@@ -20,16 +23,19 @@ def exchange(parts: Ints, costs: Ints, levels: Ints, sizes: Ints, rooms: Ints, *
         return parts
     by_cost = ascending(costs)
     state = _Parts(parts[by_cost], costs[by_cost], sizes[by_cost], loads, rooms - totals(sizes, parts, count))
-    width = count // 2
+    partners = 2
+    takers_left = (_PASSES + _AFFORDABLE // len(parts)) * count
     for turn in range(_ROUNDS):
-        givers = min(width, int((loads > goal).sum()))
-        if not givers:
+        givers = min(int((state.loads > goal).sum()), max(count // (partners + 1), 1))
+        if not givers or takers_left <= 0:
             break
-        trades = state.trade(givers, turn)
-        if givers == 1 and not trades:
+        takers = min(givers * partners, count - givers)
+        takers_left -= takers
+        trades = state.trade(givers, takers, turn)
+        if not trades and takers == count - 1:
             break
-        # The fewer the givers, the more partners each one gets to choose from.
-        width = min(2 * givers, count // 2) if 2 * trades > givers else givers // 2 or 1
+        # While most givers find a trade, a few partners each are enough.
+        partners = max(partners // 2, 2) if 4 * trades > 3 * givers else min(2 * partners, count)
     traded = np.empty_like(parts)
     traded[by_cost] = state.parts
     return traded
@@ -42,32 +48,35 @@ class _Parts:
         self.parts, self.loads, self.free = parts, loads, free
         # Row -1 stands for no row: swapping with it is a move.
         self.costs, self.sizes = np.append(costs, 0), np.append(sizes, 0)
-        self.largest_so_far = np.maximum.accumulate(sizes)
+        self.largest_so_far = np.maximum.accumulate(self.sizes)
 
-    def trade(self, givers: int, turn: int) -> int:
-        """Share the other parts among the `givers` heaviest, and make each giver's best trade. Count them."""
+    def trade(self, givers: int, takers: int, turn: int) -> int:
+        """Share the lightest parts among the heaviest, and make each giver's best trade. Count them."""
         parts, costs, sizes, loads, free = self.parts, self.costs, self.sizes, self.loads, self.free
         rows, count = len(parts), len(loads)
         by_load = np.argsort(-loads, kind="stable")
+        heavy, light = by_load[:givers], by_load[: -takers - 1 : -1]
         giver_of = np.full(count, -1)
-        giver_of[by_load[: givers - 1 : -1]] = by_load[(np.arange(count - givers) + turn) % givers]
+        giver_of[light] = heavy[(np.arange(takers) + turn) % givers]
 
-        # An offer is a row that a taker would give back, or none. Sorted offers keep the searches in cache.
-        by_part = ascending(parts)
-        taker = np.concatenate([parts[by_part], np.arange(count)])
-        back = np.concatenate([by_part, np.full(count, -1)])
-        offers = np.flatnonzero(giver_of[taker] >= 0)
-        taker, back = taker[offers], back[offers]
+        # An offer is a row that a taker would give back, or none.
+        back = np.flatnonzero(giver_of[parts] >= 0)
+        taker = np.concatenate([parts[back], light])
+        back = np.concatenate([back, np.full(takers, -1)])
         giver = giver_of[taker]
         gap = loads[giver] - loads[taker]
 
-        # The ideal row to give halves the gap. The giver's nearest rows on either side of it are tried.
-        ideal = np.minimum(
-            np.searchsorted(costs[:-1], costs[back] + gap // 2, side="right"),
-            np.searchsorted(self.largest_so_far, sizes[back] + free[taker], side="right"),
-        )
-        above = np.searchsorted(parts[by_part] * rows + by_part, giver * rows + ideal)
-        given = by_part[np.stack([above - 1, above]).clip(0, rows - 1)]
+        # The ideal row to give halves the gap, if the taker has room for that.
+        ideal = np.searchsorted(costs[:-1], costs[back] + gap // 2, side="right")
+        room = sizes[back] + free[taker]
+        cramped = np.flatnonzero(self.largest_so_far[ideal] > room)
+        ideal[cramped] = np.searchsorted(self.largest_so_far, room[cramped], side="right")
+
+        # The giver's nearest rows on either side of the ideal are tried.
+        held = np.flatnonzero(np.isin(parts, heavy, kind="table"))
+        held = held[ascending(parts[held])]
+        above = np.searchsorted(parts[held] * rows + held, giver * rows + ideal)
+        given = held[np.stack([above - 1, above]).clip(0, len(held) - 1)]
         moved, grown = costs[given] - costs[back], sizes[given] - sizes[back]
         allowed = (parts[given] == giver) & (grown <= free[taker]) & (-grown <= free[giver])
         allowed &= (back >= 0) | (np.bincount(parts, minlength=count)[giver] > 1)

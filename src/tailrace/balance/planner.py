@@ -56,36 +56,22 @@ def plan(
     labels = None if groups is None else _groups(groups, len(tokens))
     fewest = -(-max(min_steps, fewest_steps(tokens, ranks, cap)) // step_multiple) * step_multiple
 
-    def scheduled(owners: Ints | None) -> tuple[Ints, int]:
-        if fewest == 1 and owners is not None and totals(tokens, owners, ranks).max() <= cap:
-            return owners, 1
-        return Scheduler(tokens, costs, owners, ranks=ranks, cap=cap).schedule(fewest, step_multiple)
-
-    def layouts() -> Iterator[tuple[Ints, int]]:
-        pinned = equal_rows or labels is not None
-        if (not pinned and max_tokens is not None) or (not pinned and fewest > 1):
-            yield scheduled(None)
-            if ranks == 1:
-                return
-        yield scheduled(partition_groups(costs, labels, ranks, equal=equal_rows))
-        if cost is not None and max_tokens is not None:
-            # Ranks of even cost may hold uneven tokens, and so need more steps.
-            yield scheduled(partition_groups(tokens, labels, ranks, equal=equal_rows))
-
     tried = []
-    for batches, steps in layouts():
+    for owners in _layouts(tokens, costs, labels, ranks=ranks, cap=cap, steps=fewest, equal=equal_rows):
+        if fewest == 1 and owners is not None and totals(tokens, owners, ranks).max() <= cap:
+            return _plan(owners, tokens, ranks, 1)
+        batches, steps = Scheduler(tokens, costs, owners, ranks=ranks, cap=cap).schedule(
+            fewest, step_multiple
+        )
         loads = totals(costs, batches, ranks * steps).reshape(ranks, steps)
         duration = int(loads.max(axis=0).sum())
         empty = ranks * steps - np.count_nonzero(np.bincount(batches))
         tried.append(((steps, empty, duration + int(loads.sum(axis=1).max())), batches))
-        if steps == fewest and duration * ranks <= int(loads.sum()) * 1001 // 1000:
+        even = duration * ranks <= int(loads.sum()) * 1001 // 1000
+        if even and not empty and (steps == fewest or owners is None):
             break
     (steps, _, _), batches = min(tried, key=lambda layout: layout[0])
-    return Plan(
-        order=ascending(batches),
-        sizes=np.bincount(batches, minlength=ranks * steps).reshape(ranks, steps),
-        tokens=totals(tokens, batches, ranks * steps).reshape(ranks, steps),
-    )
+    return _plan(batches, tokens, ranks, steps)
 
 
 def attention_cost(hidden_size: int) -> Cost:
@@ -98,6 +84,32 @@ def attention_cost(hidden_size: int) -> Cost:
 
 def _with_attention(hidden_size: int, lengths: Ints) -> ArrayLike:
     return lengths * (1 + lengths / (6 * hidden_size))
+
+
+def _layouts(
+    tokens: Ints, costs: Ints, groups: Ints | None, *, ranks: int, cap: int, steps: int, equal: bool
+) -> Iterator[Ints | None]:
+    """Ways to give each row a rank, the likeliest first. None chooses ranks last, which packs tighter."""
+    pinned = equal or groups is not None
+    if not pinned and steps > 1:
+        yield None
+    yield partition_groups(costs, groups, ranks, equal=equal)
+    if not pinned and steps == 1:
+        yield None
+    if pinned and cap < tokens.sum():
+        # Ranks of even cost may need uneven steps: by their tokens, or by rows too long to pair up.
+        if costs is not tokens:
+            yield partition_groups(tokens, groups, ranks, equal=equal)
+        if (long := tokens > cap // 2).any():
+            yield partition_groups(np.where(long, cap, tokens), groups, ranks, equal=equal)
+
+
+def _plan(batches: Ints, tokens: Ints, ranks: int, steps: int) -> Plan:
+    return Plan(
+        order=ascending(batches),
+        sizes=np.bincount(batches, minlength=ranks * steps).reshape(ranks, steps),
+        tokens=totals(tokens, batches, ranks * steps).reshape(ranks, steps),
+    )
 
 
 def _column(name: str, values: Any, kinds: str, what: str, rows: int | None = None) -> NDArray[Any]:
@@ -130,7 +142,7 @@ def _cap(tokens: Ints, max_tokens: int | None) -> int:
         return everything
     cap = min(whole_number("max_tokens", max_tokens, 1), everything)
     if len(long := np.flatnonzero(tokens > cap)):
-        others = f" ({len(long)} rows are too long, the longest {tokens.max()})" if len(long) > 1 else ""
+        others = f"; {len(long)} rows are too long, the longest {tokens.max()}" if len(long) > 1 else ""
         raise InputError(f"row {long[0]} has {tokens[long[0]]} tokens, more than max_tokens={cap}{others}")
     return cap
 
