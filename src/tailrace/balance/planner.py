@@ -1,8 +1,8 @@
-"""`plan`: checks its arguments, tries the ways to lay the rows out, and keeps the best."""
+"""`plan`: its arguments, checked and turned into integers."""
 
 import math
 import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tailrace.balance.packing import ascending, totals
-from tailrace.balance.partition import partition_groups
 from tailrace.balance.result import Ints, Plan
-from tailrace.balance.schedule import Scheduler, fewest_steps
+from tailrace.balance.search import Problem, solve
 from tailrace.errors import InputError, whole_number
 
 Cost = Callable[[Ints], ArrayLike]
@@ -54,24 +53,13 @@ def plan(
     cap = _cap(tokens, max_tokens)
     costs = tokens if cost is None else _costs(cost, tokens)
     labels = None if groups is None else _groups(groups, len(tokens))
-    fewest = -(-max(min_steps, fewest_steps(tokens, ranks, cap)) // step_multiple) * step_multiple
-
-    tried = []
-    for owners in _layouts(tokens, costs, labels, ranks=ranks, cap=cap, steps=fewest, equal=equal_rows):
-        if fewest == 1 and owners is not None and totals(tokens, owners, ranks).max() <= cap:
-            return _plan(owners, tokens, ranks, 1)
-        batches, steps = Scheduler(tokens, costs, owners, ranks=ranks, cap=cap).schedule(
-            fewest, step_multiple
-        )
-        loads = totals(costs, batches, ranks * steps).reshape(ranks, steps)
-        duration = int(loads.max(axis=0).sum())
-        empty = ranks * steps - np.count_nonzero(np.bincount(batches))
-        tried.append(((steps, empty, duration + int(loads.sum(axis=1).max())), batches))
-        even = duration * ranks <= int(loads.sum()) * 1001 // 1000
-        if even and not empty and (steps == fewest or owners is None):
-            break
-    (steps, _, _), batches = min(tried, key=lambda layout: layout[0])
-    return _plan(batches, tokens, ranks, steps)
+    problem = Problem(tokens, costs, labels, ranks, cap, min_steps, step_multiple, bool(equal_rows))
+    batches, steps = solve(problem)
+    return Plan(
+        order=ascending(batches),
+        sizes=np.bincount(batches, minlength=ranks * steps).reshape(ranks, steps),
+        tokens=totals(tokens, batches, ranks * steps).reshape(ranks, steps),
+    )
 
 
 def attention_cost(hidden_size: int) -> Cost:
@@ -84,32 +72,6 @@ def attention_cost(hidden_size: int) -> Cost:
 
 def _with_attention(hidden_size: int, lengths: Ints) -> ArrayLike:
     return lengths * (1 + lengths / (6 * hidden_size))
-
-
-def _layouts(
-    tokens: Ints, costs: Ints, groups: Ints | None, *, ranks: int, cap: int, steps: int, equal: bool
-) -> Iterator[Ints | None]:
-    """Ways to give each row a rank, the likeliest first. None chooses ranks last, which packs tighter."""
-    pinned = equal or groups is not None
-    if not pinned and steps > 1:
-        yield None
-    yield partition_groups(costs, groups, ranks, equal=equal)
-    if not pinned and steps == 1:
-        yield None
-    if pinned and cap < tokens.sum():
-        # Ranks of even cost may need uneven steps: by their tokens, or by rows too long to pair up.
-        if costs is not tokens:
-            yield partition_groups(tokens, groups, ranks, equal=equal)
-        if (long := tokens > cap // 2).any():
-            yield partition_groups(np.where(long, cap, tokens), groups, ranks, equal=equal)
-
-
-def _plan(batches: Ints, tokens: Ints, ranks: int, steps: int) -> Plan:
-    return Plan(
-        order=ascending(batches),
-        sizes=np.bincount(batches, minlength=ranks * steps).reshape(ranks, steps),
-        tokens=totals(tokens, batches, ranks * steps).reshape(ranks, steps),
-    )
 
 
 def _column(name: str, values: Any, kinds: str, what: str, rows: int | None = None) -> NDArray[Any]:

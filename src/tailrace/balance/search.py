@@ -1,0 +1,79 @@
+"""Which comes first, ranks or micro-batches? Tries the ways that apply, and keeps the best."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tailrace.balance.packing import totals
+from tailrace.balance.partition import partition, partition_groups
+from tailrace.balance.result import Ints
+from tailrace.balance.schedule import Scheduler, fewest_steps
+
+
+@dataclass(frozen=True)
+class Problem:
+    lengths: Ints
+    costs: Ints
+    groups: Ints | None
+    ranks: int
+    cap: int
+    min_steps: int
+    step_multiple: int
+    equal_rows: bool
+
+    def owners(self, weights: Ints) -> Ints:
+        """Each row's rank, so that the ranks' weights are even."""
+        return partition_groups(weights, self.groups, self.ranks, equal=self.equal_rows)
+
+    def schedule(self, owners: Ints | None) -> tuple[Ints, int]:
+        scheduler = Scheduler(self.lengths, self.costs, owners, ranks=self.ranks, cap=self.cap)
+        return scheduler.schedule(self.min_steps, self.step_multiple)
+
+
+def solve(problem: Problem) -> tuple[Ints, int]:
+    """Each row's micro-batch, as rank * steps + step, and the number of steps."""
+    ranks, multiple = problem.ranks, problem.step_multiple
+    fewest = max(problem.min_steps, fewest_steps(problem.lengths, ranks, problem.cap))
+    fewest = -(-fewest // multiple) * multiple
+    pinned = problem.equal_rows or problem.groups is not None
+    tried = []
+    for owners in _pinned_owners(problem) if pinned else _free_owners(problem, fewest):
+        if fewest == 1 and owners is not None and totals(problem.lengths, owners, ranks).max() <= problem.cap:
+            return owners, 1
+        batches, steps = problem.schedule(owners)
+        loads = totals(problem.costs, batches, ranks * steps).reshape(ranks, steps)
+        duration = int(loads.max(axis=0).sum())
+        empty = ranks * steps - np.count_nonzero(np.bincount(batches))
+        tried.append(((steps, empty, duration + int(loads.sum(axis=1).max())), batches))
+        even = duration * ranks <= int(loads.sum()) * 1001 // 1000
+        if (steps == fewest) if pinned else (owners is None and even):
+            break
+    (steps, _, _), batches = min(tried, key=lambda attempt: attempt[0])
+    return batches, steps
+
+
+def _free_owners(problem: Problem, fewest: int) -> Iterator[Ints | None]:
+    """None chooses ranks last, which packs tighter. Choosing them first can even out the totals better."""
+    if fewest > 1:
+        yield None
+    yield problem.owners(problem.costs)
+    if fewest == 1:
+        yield None
+
+
+def _pinned_owners(problem: Problem) -> Iterator[Ints]:
+    """Ranks of even cost, then other ranks that may need fewer steps."""
+    lengths, ranks = problem.lengths, problem.ranks
+    yield problem.owners(problem.costs)
+    if problem.costs is not lengths:
+        yield problem.owners(lengths)
+    if (long := lengths > problem.cap // 2).any():
+        # No two of these share a micro-batch, so each counts as a full one.
+        yield problem.owners(np.where(long, problem.cap, lengths))
+    if problem.groups is None:
+        # Pack freely, then see whether whole micro-batches can be dealt out in equal rows.
+        batches, steps = problem.schedule(None)
+        owners = partition(np.bincount(batches, minlength=ranks * steps), ranks, equal=True)[batches]
+        if np.ptp(np.bincount(owners, minlength=ranks)) <= 1:
+            yield owners
