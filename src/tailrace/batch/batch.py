@@ -1,0 +1,340 @@
+"""Named columns over rows that are known by id."""
+
+import math
+import os
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tailrace.batch import columns, files, formats, plans
+from tailrace.batch.columns import Column, Parts, as_column, same, share_offsets
+from tailrace.batch.ids import Ids, some
+from tailrace.batch.indices import as_offsets, as_row, as_rows, is_one_index
+from tailrace.batch.ragged import Ragged
+from tailrace.errors import InputError, whole_number
+
+if TYPE_CHECKING:
+    from tailrace.balance import Plan
+
+
+class Batch:
+    """A column is a Ragged, a tensor with a row for each sample, or a list of cells.
+
+    No operation edits a batch. Results share what they can with it, so do not write to a column in place.
+    """
+
+    __slots__ = ("_columns", "_ids", "_info")
+
+    def __init__(
+        self,
+        columns: Mapping[str, Any] | None = None,
+        *,
+        ids: Iterable[str] | None = None,
+        info: Mapping[str, Any] | None = None,
+    ) -> None:
+        for what, mapping in (("columns", columns), ("info", info)):
+            if mapping is not None and not isinstance(mapping, Mapping):
+                raise InputError(f"{what} must be a dict, not {reprlib.repr(mapping)}")
+        given = {name: as_column(f"column {name!r}", column) for name, column in (columns or {}).items()}
+        self._ids = Ids.made_up(len(next(iter(given.values()), ()))) if ids is None else Ids.of(ids)
+        for name, column in given.items():
+            if not isinstance(name, str):
+                raise InputError(f"column names must be strings, not {name!r}")
+            if len(column) != len(self._ids):
+                raise InputError(
+                    f"column {name!r} has {len(column)} rows, but the batch has {len(self._ids)}"
+                )
+        self._columns = share_offsets(given)
+        self._info = dict(info or {})
+
+    @staticmethod
+    def _new(columns: dict[str, Column], ids: Ids, info: Mapping[str, Any]) -> "Batch":
+        """Skip the checks, for parts that are known to fit."""
+        batch = object.__new__(Batch)
+        batch._columns, batch._ids, batch._info = columns, ids, dict(info)
+        return batch
+
+    @property
+    def ids(self) -> Ids:
+        return self._ids
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the columns."""
+        return list(self._columns)
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """What holds for the batch as a whole. Every operation carries it along."""
+        return self._info
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that columns and ids hold. A cell that rows share counts once."""
+        return columns.nbytes([self._ids.packed, *self._columns.values()])
+
+    def items(self) -> Iterable[tuple[str, Any]]:
+        """Each column with its name."""
+        return self._columns.items()
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._columns
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (self[row] for row in range(len(self)))
+
+    @overload
+    def __getitem__(self, key: str) -> Any: ...  # type: ignore[overload-overlap]
+    @overload
+    def __getitem__(self, key: int) -> dict[str, Any]: ...
+    @overload
+    def __getitem__(self, key: slice | Sequence[Any] | Tensor | np.ndarray[Any, Any]) -> "Batch": ...
+    def __getitem__(self, key: Any) -> Any:
+        """A column by name, a row as a dict, a view of a run of rows, or a copy of any other rows."""
+        if isinstance(key, str):
+            if key not in self._columns:
+                raise KeyError(f"there is no column {key!r}; the columns are {self.columns}")
+            return self._columns[key]
+        if is_one_index(key):
+            row = as_row(key, len(self))
+            return {name: column[row] for name, column in self.items()}
+        if isinstance(key, slice) and key.step in (None, 1):
+            return self._new({name: column[key] for name, column in self.items()}, self._ids[key], self._info)
+        return self.take(key)
+
+    def equals(self, other: object) -> bool:
+        """Whether ids, info and columns agree in type and value. Any NaN equals any other."""
+        return (
+            isinstance(other, Batch)
+            and self._ids == other._ids
+            and same(self._info, other._info)
+            and same(self._columns, other._columns)
+        )
+
+    def __repr__(self) -> str:
+        names = [name if name.isprintable() else repr(name) for name in self._columns]
+        lines = [f"Batch({len(self):,} rows, {_size(self.nbytes)})"]
+        for name, column in zip(names, self._columns.values(), strict=True):
+            size = _size(columns.nbytes([column]))
+            lines.append(f"  {name:{max(map(len, names))}}  {size:>8}  {columns.summary(column)}")
+        if self._info:
+            lines.append(f"  info: {reprlib.repr(self._info)}")
+        return "\n".join(lines)
+
+    # Rows
+
+    def take(self, indices: Any) -> "Batch":
+        """A copy of the rows that `indices`, or a mask, selects.
+
+        A row keeps its id unless it is taken several times: its copies are `id#0`, `id#1` and so on.
+        """
+        rows = as_rows(indices, len(self))
+        taken = {name: columns.take(column, rows) for name, column in self.items()}
+        return self._new(share_offsets(taken), self._ids.take(rows), self._info)
+
+    def repeat(self, times: int, *, interleave: bool = True) -> "Batch":
+        """Each row `times` times: a, a, b, b, or without `interleave` a, b, a, b. Cells are shared."""
+        rows, times = np.arange(len(self)), whole_number("times", times, 0)
+        return self.take(np.repeat(rows, times) if interleave else np.tile(rows, times))
+
+    def split(self, sizes: Any) -> list["Batch"]:
+        """Views of consecutive runs of rows, `sizes[i]` in each."""
+        edges = as_offsets("sizes", sizes, len(self))
+        pieces = {name: columns.split(column, edges) for name, column in self.items()}
+        return [
+            self._new({name: piece[part] for name, piece in pieces.items()}, Ids(ids), self._info)
+            for part, ids in enumerate(self._ids.packed._split(edges))
+        ]
+
+    def group_by(self, name: str) -> dict[Any, "Batch"]:
+        """The rows of each value of a column, in the order in which the values first appear."""
+        column = self[name]
+        groups: dict[Any, list[int]] = {}
+        for row, key in enumerate(column if isinstance(column, list) else column.tolist()):
+            try:
+                group = groups.setdefault(math.nan if isinstance(key, float) and key != key else key, [])
+            except TypeError:
+                raise InputError(f"cannot group by {name!r}: {reprlib.repr(key)} is not hashable") from None
+            group.append(row)
+        ordered = self.take([row for group in groups.values() for row in group])
+        return dict(zip(groups, ordered.split([len(group) for group in groups.values()]), strict=True))
+
+    @staticmethod
+    def concat(parts: Iterable["Batch"]) -> "Batch":
+        """The rows of all parts. Those that have rows must have the same columns, and ids of their own."""
+        parts = list(parts)
+        for part in parts:
+            _need_batch("concat", part)
+        info = _merged_info(parts)
+        parts = [part for part in parts if len(part)] or parts[:1] or [Batch()]
+        for part in parts:
+            if odd := part._columns.keys() ^ parts[0]._columns.keys():
+                raise InputError(f"only some of the batches have the columns {some(sorted(odd))}")
+        ids = Ids(Ragged.concat(part._ids.packed for part in parts)).checked()
+        joined = {}
+        for name in parts[0]._columns:
+            try:
+                joined[name] = columns.concat([part._columns[name] for part in parts])
+            except InputError as error:
+                raise InputError(f"column {name!r}: {error}") from None
+        return Batch._new(share_offsets(joined), ids, info)
+
+    # Plans
+
+    @overload
+    def cut(self, plan: "Plan", rank: None = None) -> list[list["Batch"]]: ...
+    @overload
+    def cut(self, plan: "Plan", rank: int) -> list["Batch"]: ...
+    def cut(self, plan: "Plan", rank: int | None = None) -> list[list["Batch"]] | list["Batch"]:
+        """The plan's micro-batches, as `[rank][step]`, or the steps of one rank. They share one copy."""
+        if len(plan.order) != len(self):
+            raise InputError(f"the plan is for {len(plan.order)} rows, but the batch has {len(self)}")
+        steps = plans.steps(plan, rank)
+        parts = self.take(plans.rows(steps)).split([len(step) for step in steps])
+        if rank is not None:
+            return parts
+        remaining = iter(parts)
+        return [list(islice(remaining, len(own))) for own in plan.indices]
+
+    @staticmethod
+    def restore(outputs: Sequence[Any], plan: "Plan", rank: int | None = None, *, lengths: Any = None) -> Any:
+        """Undo `cut`: one Batch, Ragged, tensor or list from the outputs of its steps, in the original order.
+
+        Each output has a row for each row of its step. With `lengths`, those of all rows in their original
+        order, each is a tensor with a row for each token instead, and the result is a Ragged. The output of an
+        empty step is ignored, and may be None.
+        """
+        parts, order = plans.collect(outputs, plan, rank, lengths, Batch)
+        if all(isinstance(part, Batch) for part in parts):
+            return Batch.concat(parts).take(order)
+        return columns.take(columns.concat(parts), order)
+
+    # Columns
+
+    def select(self, *names: str) -> "Batch":
+        """Only these columns, in this order."""
+        return self._new({name: self[name] for name in _names(names)}, self._ids, self._info)
+
+    def drop(self, *names: str) -> "Batch":
+        dropped = self.select(*names)
+        return self.select(*(name for name in self._columns if name not in dropped))
+
+    def rename(self, names: Mapping[str, str] | None = None, /, **more: str) -> "Batch":
+        """Rename columns, given as old name to new name."""
+        names = {**(names or {}), **more}
+        self.select(*names)
+        renamed = {names.get(name, name): column for name, column in self.items()}
+        if len(renamed) < len(self._columns):
+            raise InputError(f"renaming {names} would give two of the columns {self.columns} one name")
+        return Batch(renamed, ids=self._ids, info=self._info)
+
+    def with_columns(self, columns: Mapping[str, Any] | None = None, /, **more: Any) -> "Batch":
+        """Add or replace columns, whose rows are in this batch's order."""
+        return Batch({**self._columns, **(columns or {}), **more}, ids=self._ids, info=self._info)
+
+    def with_info(self, info: Mapping[str, Any] | None = None, /, **more: Any) -> "Batch":
+        """Add or replace entries of `info`."""
+        return self._new(self._columns, self._ids, {**self._info, **(info or {}), **more})
+
+    def with_ids(self, ids: Iterable[str]) -> "Batch":
+        ids = Ids.of(ids)
+        if len(ids) != len(self):
+            raise InputError(f"there are {len(ids)} ids for {len(self)} rows")
+        return self._new(self._columns, ids, self._info)
+
+    def join(self, other: "Batch") -> "Batch":
+        """Add the columns of `other`, which has the same ids in any order. Columns in both must be equal."""
+        _need_batch("join", other)
+        if self._ids != other._ids:
+            other = other.take(other._ids.rows_of(self._ids))
+        for name, column in other.items():
+            if name in self and not same(self[name], column):
+                raise InputError(f"column {name!r} differs between the batches: drop or rename one")
+        added = {name: column for name, column in other.items() if name not in self}
+        return self._new(share_offsets(self._columns | added), self._ids, _merged_info([self, other]))
+
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Batch":
+        """Move the tensor and Ragged columns. Cells stay as they are."""
+        device = torch.device(device)
+        moved = {
+            name: column if isinstance(column, list) else column.to(device, non_blocking=non_blocking)
+            for name, column in self.items()
+        }
+        return self._new(moved, self._ids, self._info)
+
+    # Formats
+
+    def to_bytes(self) -> bytes:
+        return b"".join(formats.to_pieces(self._parts))
+
+    @staticmethod
+    def from_bytes(data: Any) -> "Batch":
+        """Read any bytes-like object without copying: the batch's tensors are views of it."""
+        return Batch._new(*formats.from_bytes(data))
+
+    def to_json(self) -> str:
+        return formats.to_json(self._parts).decode()
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "Batch":
+        return Batch._new(*formats.from_json(text))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.parquet` file, a `.json` file, or under any other name the bytes format, atomically."""
+        files.save(self._parts, path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Batch":
+        return Batch._new(*files.load(path))
+
+    def _to_buffers(self) -> tuple[bytes, list[memoryview]]:
+        """For transports: a small header, and flat byte buffers that are views of the batch's own memory."""
+        return formats.to_buffers(self._parts)
+
+    @staticmethod
+    def _from_buffers(header: Any, buffers: Sequence[Any]) -> "Batch":
+        """Undo `_to_buffers`. A buffer is copied only if it is not aligned to its dtype; 16 bytes suit all."""
+        return Batch._new(*formats.from_buffers(header, buffers))
+
+    @property
+    def _parts(self) -> Parts:
+        return Parts(self._columns, self._ids, self._info)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batch._new, columns.pickled((self._columns, self._ids, self._info), {})
+
+
+def _need_batch(action: str, value: Any) -> None:
+    if not isinstance(value, Batch):
+        raise InputError(f"{action} needs a Batch, not {reprlib.repr(value)}")
+
+
+def _names(names: Sequence[Any]) -> Sequence[str]:
+    for name in names:
+        if not isinstance(name, str):
+            raise InputError(f"column names must be strings, each an argument of its own, not {name!r}")
+    return names
+
+
+def _merged_info(batches: Iterable[Batch]) -> dict[str, Any]:
+    info: dict[str, Any] = {}
+    for batch in batches:
+        for key, value in batch.info.items():
+            if not same(info.setdefault(key, value), value):
+                raise InputError(
+                    f"info[{key!r}] differs: {reprlib.repr(info[key])} and {reprlib.repr(value)}"
+                )
+    return info
+
+
+def _size(nbytes: int) -> str:
+    power = min((len(str(nbytes)) - 1) // 3, 3)
+    return f"{nbytes / 1000**power:.1f} {' kMG'[power]}B" if power else f"{nbytes} B"

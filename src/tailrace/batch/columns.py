@@ -1,0 +1,163 @@
+"""What a batch does to one column, for each of the three kinds: a Ragged, a tensor or a list of cells."""
+
+import reprlib
+import sys
+from collections.abc import Sequence
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from tailrace.batch import tensors
+from tailrace.batch.ids import Ids
+from tailrace.batch.indices import Ints
+from tailrace.batch.ragged import Ragged
+from tailrace.errors import InputError
+
+Column = Ragged | Tensor | list[Any]
+
+
+class Parts(NamedTuple):
+    """What a batch is made of, and what the formats read and write."""
+
+    columns: dict[str, Column]
+    ids: Ids
+    info: dict[str, Any]
+
+
+def as_column(what: str, value: Any) -> Column:
+    if isinstance(value, Ragged):
+        return value
+    if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind not in "biufc":
+        return list(value) if value.dtype.kind in "mM" else list(value.tolist())
+    if isinstance(value, Tensor | np.ndarray):
+        return tensors.as_tensor(what, value)
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray):
+        return list(value)
+    raise InputError(f"{what} must be a Ragged, a tensor or a list of cells, not {reprlib.repr(value)}")
+
+
+def take(column: Column, rows: Ints) -> Column:
+    if isinstance(column, Ragged):
+        return column._take(rows)
+    if isinstance(column, Tensor):
+        return tensors.take(column, rows)
+    return list(map(column.__getitem__, rows.tolist()))
+
+
+def split(column: Column, edges: Ints) -> Sequence[Column]:
+    if isinstance(column, Ragged):
+        return column._split(edges)
+    if isinstance(column, Tensor) and len(edges) > 1:
+        return column.split(np.diff(edges).tolist())
+    return [column[start:stop] for start, stop in pairwise(edges.tolist())]
+
+
+def concat(parts: Sequence[Any]) -> Column:
+    if all(isinstance(part, Ragged) for part in parts):
+        return Ragged.concat(parts)
+    if all(isinstance(part, Tensor) for part in parts):
+        return tensors.concat(parts)
+    if all(isinstance(part, list) for part in parts):
+        return list(chain.from_iterable(parts))
+    kinds = sorted({type(part).__name__ for part in parts})
+    raise InputError(f"cannot concatenate a {' with a '.join(kinds)}")
+
+
+def share_offsets(columns: dict[str, Column]) -> dict[str, Column]:
+    """Hold equal offsets once: with short rows they are a good part of a batch."""
+    known: list[Ints] = []
+
+    def shared(column: Ragged) -> Ragged:
+        for offsets in known:
+            if offsets is column.offsets:
+                return column
+            if offsets[-1] == column.offsets[-1] and np.array_equal(offsets, column.offsets):
+                return Ragged._new(column.values, offsets, column._inner)
+        known.append(column.offsets)
+        return column
+
+    return {
+        name: shared(column) if isinstance(column, Ragged) else column for name, column in columns.items()
+    }
+
+
+def same(one: Any, other: Any) -> bool:
+    """Whether two columns or cells agree in type and value, at every depth. Any NaN equals any other."""
+    if one is other:
+        return True
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return tensors.same_tensor(one, other)
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, Ragged):
+        return one.equals(other)
+    if isinstance(one, list | tuple):
+        return len(one) == len(other) and all(map(same, one, other))
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(same(value, other[key]) for key, value in one.items())
+    if isinstance(one, float):
+        return one.hex() == other.hex()
+    if isinstance(one, np.ndarray | np.generic):
+        if one.dtype != other.dtype or one.shape != other.shape:
+            return False
+        return (not one.dtype.hasobject and one.tobytes() == other.tobytes()) or same(
+            one.tolist(), other.tolist()
+        )
+    return bool(one == other or (one != one and other != other))
+
+
+def nbytes(columns: Sequence[Column]) -> int:
+    """The memory that the columns hold. What several rows or columns share counts once."""
+    seen: set[int] = set()
+    total = 0
+    waiting: list[Any] = list(columns)
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, Ragged):
+            waiting += [part for part in (value.values, value.offsets, value._inner) if part is not None]
+        elif isinstance(value, Tensor | np.ndarray):
+            total += value.nbytes
+            if isinstance(value, np.ndarray) and value.dtype == object:
+                waiting.extend(value.flat)
+        else:
+            total += sys.getsizeof(value)
+            if isinstance(value, dict):
+                waiting += [*value, *value.values()]
+            elif isinstance(value, list | tuple):
+                waiting += value
+    return total
+
+
+def summary(column: Column) -> str:
+    if isinstance(column, Ragged):
+        return f"ragged {column._summary()}"
+    if isinstance(column, Tensor):
+        return tensors.row_type(column)
+    kinds = sorted({"None" if cell is None else type(cell).__name__ for cell in column})
+    return f"cells of {', '.join(kinds)}" if kinds else "cells"
+
+
+def pickled(value: Any, done: dict[int, Any]) -> Any:
+    """A column or cell that pickles without the storage its tensors are views of. Sharing is kept."""
+    if id(value) in done:
+        return done[id(value)]
+    done[id(value)] = result = value  # what a cell that contains itself will find
+    if isinstance(value, Tensor) and tensors.is_dense(value):
+        result = tensors.Pickled(value)
+    elif type(value) is dict:
+        result = dict(zip(value, _pickled_all(list(value.values()), done), strict=True))
+    elif type(value) in (list, tuple):
+        result = type(value)(_pickled_all(value, done))
+    done[id(value)] = result
+    return result
+
+
+def _pickled_all(values: Sequence[Any], done: dict[int, Any]) -> Sequence[Any]:
+    if any(issubclass(kind, Tensor | dict | list | tuple) for kind in set(map(type, values))):
+        return [pickled(value, done) for value in values]
+    return values

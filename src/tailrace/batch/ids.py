@@ -1,0 +1,150 @@
+"""The ids of a batch's rows. They are packed as UTF-8, since a Python string costs some 60 bytes more."""
+
+import os
+import reprlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any, overload
+
+import numpy as np
+import torch
+
+from tailrace.batch.indices import Ints, offsets_of
+from tailrace.batch.ragged import Ragged
+from tailrace.batch.tensors import from_raw, windows
+from tailrace.errors import InputError
+
+_LETTERS = b"0123456789abcdefghjkmnpqrstvwxyz" * 8  # a letter for each value of a random byte
+_MADE_UP_LENGTH = 20  # 100 random bits
+_HASHED_BYTES = 128
+
+
+class Ids(Sequence[str]):
+    """A read-only sequence of unique strings. It equals a list or a tuple of the same strings."""
+
+    __slots__ = ("packed",)
+
+    def __init__(self, packed: Ragged) -> None:
+        self.packed = packed
+
+    @staticmethod
+    def of(ids: Iterable[str]) -> "Ids":
+        if isinstance(ids, Ids):
+            return ids
+        if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+            raise InputError(f"ids must be a sequence of strings, not {reprlib.repr(ids)}")
+        ids = list(ids)
+        try:
+            text = "".join(ids)
+            data = bytearray(text, "utf-8")
+        except TypeError:
+            wrong = next(id for id in ids if not isinstance(id, str))
+            raise InputError(f"ids must be strings, not {reprlib.repr(wrong)}") from None
+        except UnicodeEncodeError as error:
+            raise InputError(f"ids must be valid Unicode: {error}") from None
+        sizes = map(len, ids if text.isascii() else map(str.encode, ids))
+        return Ids._pack(data, offsets_of(np.fromiter(sizes, np.int64, len(ids)))).checked()
+
+    @staticmethod
+    def from_utf8(packed: Ragged) -> "Ids":
+        """Check ids that come from outside."""
+        if packed.dtype != torch.uint8 or packed.values.ndim != 1 or packed.counts is not None:
+            raise InputError(f"ids must be bytes, not {packed!r}")
+        ids = Ids(packed)
+        return ids.checked() if packed.values.numpy().max(initial=0) < 128 else Ids.of(list(ids))
+
+    @staticmethod
+    def made_up(count: int) -> "Ids":
+        """Random ids, from the system's source, which neither a seed nor a fork repeats."""
+        data = bytearray(os.urandom(count * _MADE_UP_LENGTH)).translate(_LETTERS)
+        return Ids._pack(data, np.arange(count + 1, dtype=np.int64) * _MADE_UP_LENGTH)
+
+    @staticmethod
+    def _pack(data: bytearray, offsets: Ints) -> "Ids":
+        return Ids(Ragged._new(from_raw(np.frombuffer(data, np.uint8), torch.uint8, [len(data)]), offsets))
+
+    def checked(self) -> "Ids":
+        """Refuse repeated ids. Strings are made only for a few rows, or where two hashes meet."""
+        if len(self) < 256 or self._hashes_meet():
+            ids = list(self)
+            if len(set(ids)) < len(ids):
+                repeated = [id for id, count in Counter(ids).items() if count > 1]
+                raise InputError(f"ids must be unique, but these repeat: {some(repeated)}")
+        return self
+
+    def _hashes_meet(self) -> bool:
+        starts, sizes = self.packed.offsets[:-1], self.packed.lengths
+        words = windows(
+            np.concatenate([self.packed.values.numpy(), np.zeros(_HASHED_BYTES, np.uint8)]), "<u8"
+        )
+        masks = np.array([256**size - 1 for size in range(9)], np.uint64)
+        hashes = sizes.astype(np.uint64)
+        for at in range(0, min(sizes.max(), _HASHED_BYTES), 8):
+            hashes *= np.uint64(0x9E3779B97F4A7C15)
+            hashes ^= hashes >> np.uint64(32)
+            hashes ^= words[starts + at] & masks.take(sizes - at, mode="clip")
+        hashes.sort()
+        return bool((hashes[1:] == hashes[:-1]).any())
+
+    def take(self, rows: Ints) -> "Ids":
+        """The ids of `rows`. The copies of a row that is taken several times are `id#0`, `id#1` and so on."""
+        taken = Ids(self.packed._take(rows))
+        ordered = np.sort(rows)
+        if not (ordered[1:] == ordered[:-1]).any():
+            return taken
+        firsts = np.searchsorted(ordered, rows)
+        copies = np.argsort(np.argsort(rows, kind="stable")) - firsts
+        alone = np.searchsorted(ordered, rows, side="right") - firsts == 1
+        names = list(zip(taken, copies.tolist(), alone.tolist(), strict=True))
+        try:
+            return Ids.of([id if once else f"{id}#{copy}" for id, copy, once in names])
+        except InputError:  # another row has a copy's name already; numbering every row cannot clash
+            return Ids.of([f"{id}#{copy}" for id, copy, _ in names])
+
+    def rows_of(self, wanted: "Ids") -> list[int]:
+        """Where each of `wanted` is. Both must have the same ids, in any order."""
+        rows = dict(zip(self, range(len(self)), strict=True))
+        found = [rows.pop(id, -1) for id in wanted]
+        if rows or -1 in found:
+            missing = [id for id, row in zip(wanted, found, strict=True) if row < 0]
+            sides = (("first", missing), ("second", list(rows)))
+            odd = "; ".join(f"only the {side} has {some(ids)}" for side, ids in sides if ids)
+            raise InputError(f"joined batches must have the same ids, but {odd}")
+        return found
+
+    def __len__(self) -> int:
+        return len(self.packed)
+
+    @overload
+    def __getitem__(self, key: int) -> str: ...
+    @overload
+    def __getitem__(self, key: slice) -> "Ids": ...
+    def __getitem__(self, key: int | slice) -> "str | Ids":
+        if isinstance(key, slice):
+            return Ids(self.packed[key])
+        return bytes(self.packed[key].numpy()).decode()
+
+    def __iter__(self) -> Iterator[str]:
+        data = self.packed.values.numpy().tobytes()
+        return (data[start:stop].decode() for start, stop in pairwise(self.packed.offsets.tolist()))
+
+    def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
+        return list(self).index(value, start, len(self) if stop is None else stop)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Ids):
+            return self.packed.equals(other.packed)
+        return list(self) == list(other) if isinstance(other, list | tuple) else NotImplemented
+
+    def __repr__(self) -> str:
+        return f"Ids([{some(self)}])"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ids, (self.packed,)
+
+
+def some(names: Sequence[str]) -> str:
+    """The first few names, for a message."""
+    more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
+    return ", ".join(map(repr, names[:5])) + more

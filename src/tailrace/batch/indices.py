@@ -1,0 +1,77 @@
+"""Row numbers, lengths and offsets: read from whatever a user holds, checked, and kept as int64 arrays."""
+
+import operator
+import reprlib
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tailrace.errors import InputError
+
+Ints = NDArray[np.int64]
+
+
+def as_ints(name: str, value: Any) -> Ints:
+    array = _as_array(name, value)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise InputError(f"{name} must be a sequence of integers, not {reprlib.repr(value)}")
+    return array.astype(np.int64)
+
+
+def as_offsets(name: str, lengths: Any, total: int) -> Ints:
+    """The offsets of `lengths`, which must add up to `total`."""
+    lengths = as_ints(name, lengths)
+    if (lengths < 0).any():
+        raise InputError(f"{name} must not be negative, but one is {lengths.min()}")
+    offsets = offsets_of(lengths)
+    if offsets[-1] != total or offsets.min() < 0:  # a negative offset is an overflow
+        raise InputError(f"{name} must add up to {total}, not {sum(lengths.tolist())}")
+    return offsets
+
+
+def as_rows(indices: Any, count: int) -> Ints:
+    """Row numbers from indices, which may count from the end, or from a mask or a slice."""
+    if isinstance(indices, slice):
+        return np.arange(*indices.indices(count), dtype=np.int64)
+    array = _as_array("indices", indices)
+    if array.dtype == bool and array.ndim == 1:
+        if len(array) != count:
+            raise InputError(f"a mask of {len(array)} entries cannot select from {count} rows")
+        return np.flatnonzero(array)
+    rows = as_ints("indices", array)
+    for extreme in (array.min(), array.max()) if len(rows) else ():
+        as_row(extreme, count)
+    rows[rows < 0] += count
+    return rows
+
+
+def as_row(index: Any, count: int) -> int:
+    row = operator.index(index)
+    if not -count <= row < count:
+        raise IndexError(f"row {row} is out of range for {count} rows")
+    return row % count
+
+
+def is_one_index(key: Any) -> bool:
+    return isinstance(key, int) or getattr(key, "ndim", None) == 0
+
+
+def offsets_of(lengths: Ints) -> Ints:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def spread(starts: Ints, lengths: Ints) -> Ints:
+    """Every position of the spans that begin at `starts`."""
+    offsets = offsets_of(lengths)
+    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+
+
+def _as_array(name: str, value: Any) -> NDArray[Any]:
+    try:
+        return value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be a sequence of integers, not {reprlib.repr(value)}") from None

@@ -1,0 +1,318 @@
+"""Rows of different lengths, held as one tensor and the offsets of the rows in it."""
+
+import reprlib
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, pairwise
+from typing import Any, Literal, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tailrace.batch import tensors
+from tailrace.batch.indices import (
+    Ints,
+    as_ints,
+    as_offsets,
+    as_row,
+    as_rows,
+    is_one_index,
+    offsets_of,
+    spread,
+)
+from tailrace.errors import InputError, whole_number
+
+
+class Ragged:
+    """Row i is `values[offsets[i] : offsets[i + 1]]`.
+
+    Where the constructor's `values` is itself a Ragged, the offsets count its rows, and each new row is a list
+    of sequences. `values`, `offsets` and `lengths` count elements all the same.
+    """
+
+    __slots__ = ("_inner", "_offsets", "_values")
+    _values: Tensor
+    _offsets: Ints  # starts at 0 and ends at len(_values)
+    _inner: "Ragged | None"  # the lengths of each row's sequences, where rows are lists of sequences
+
+    def __init__(self, values: Any, offsets: Any) -> None:
+        values = values if isinstance(values, Ragged) else tensors.as_tensor("values", values)
+        offsets = as_ints("offsets", offsets)
+        rising = len(offsets) and offsets[0] == 0 and (offsets[1:] >= offsets[:-1]).all()
+        if not rising or offsets[-1] != len(values):
+            raise InputError(
+                f"offsets must rise from 0 to {len(values)}, not {reprlib.repr(offsets.tolist())}"
+            )
+        inner = None
+        if isinstance(values, Ragged):
+            values._need_flat("grouping rows into lists")
+            inner = self._new(torch.from_numpy(values.lengths), offsets)
+            values, offsets = values.values, values.offsets[offsets]
+        offsets.setflags(write=False)
+        self._values, self._offsets, self._inner = values, offsets, inner
+
+    @staticmethod
+    def _new(values: Tensor, offsets: Ints, inner: "Ragged | None" = None) -> "Ragged":
+        """Skip the checks, for parts that are known to fit."""
+        ragged = object.__new__(Ragged)
+        offsets.setflags(write=False)
+        ragged._values, ragged._offsets, ragged._inner = values, offsets, inner
+        return ragged
+
+    @staticmethod
+    def from_lengths(values: Any, lengths: Any) -> "Ragged":
+        values = values if isinstance(values, Ragged) else tensors.as_tensor("values", values)
+        return Ragged(values, as_offsets("lengths", lengths, len(values)))
+
+    @staticmethod
+    def from_list(rows: Iterable[Any], *, dtype: torch.dtype | None = None) -> "Ragged":
+        """Pack rows that are each a tensor, an array or a list of numbers, or each a list of those."""
+        rows = list(rows)
+        if not any(isinstance(row, list | tuple) and row and _is_sequence(row[0]) for row in rows):
+            return Ragged.from_lengths(_pack(rows, dtype), [len(row) for row in rows])
+        if not all(isinstance(row, list | tuple) for row in rows):
+            raise InputError("either every row is a list of sequences, or none is")
+        sequences = list(chain.from_iterable(rows))
+        flat = Ragged.from_lengths(_pack(sequences, dtype), [len(sequence) for sequence in sequences])
+        return Ragged.from_lengths(flat, [len(row) for row in rows])
+
+    @staticmethod
+    def from_padded(padded: Any, mask: Any) -> "Ragged":
+        """Keep the entries of `padded[row, position]` where `mask` is true, whichever side is padded."""
+        padded, mask = tensors.as_tensor("padded", padded), tensors.as_tensor("mask", mask)
+        if mask.ndim != 2 or mask.shape != padded.shape[:2]:
+            raise InputError(
+                f"a mask of shape {list(mask.shape)} does not fit the shape {list(padded.shape)}"
+            )
+        keep = mask.bool().numpy(force=True)
+        values = tensors.take(padded.flatten(0, 1), np.flatnonzero(keep))
+        return Ragged._new(values, offsets_of(keep.sum(axis=1)))
+
+    @staticmethod
+    def concat(parts: Iterable["Ragged"]) -> "Ragged":
+        """The rows of all parts, one part after another."""
+        parts = list(parts)
+        if not parts or not all(isinstance(part, Ragged) for part in parts):
+            raise InputError(f"concat needs one or more Raggeds, not {reprlib.repr(parts)}")
+        inners = [part._inner for part in parts if part._inner is not None]
+        if 0 < len(inners) < len(parts):
+            raise InputError("cannot concatenate rows of one sequence with rows that are lists of sequences")
+        offsets = offsets_of(np.concatenate([part.lengths for part in parts]))
+        values = tensors.concat([part._values for part in parts])
+        return Ragged._new(values, offsets, Ragged.concat(inners) if inners else None)
+
+    @property
+    def values(self) -> Tensor:
+        return self._values
+
+    @property
+    def offsets(self) -> Ints:
+        return self._offsets
+
+    @property
+    def lengths(self) -> Ints:
+        return self._offsets[1:] - self._offsets[:-1]
+
+    @property
+    def counts(self) -> Ints | None:
+        """How many sequences each row has, or None where rows are not lists of sequences."""
+        return None if self._inner is None else self._inner.lengths
+
+    @property
+    def sequences(self) -> "Ragged":
+        """The same values with a row for each sequence."""
+        return (
+            self if self._inner is None else self._new(self._values, offsets_of(self._inner.values.numpy()))
+        )
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._values.device
+
+    @property
+    def nbytes(self) -> int:
+        return self._values.nbytes + self._offsets.nbytes + (0 if self._inner is None else self._inner.nbytes)
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[row] for row in range(len(self)))
+
+    @overload
+    def __getitem__(self, key: int) -> Any: ...
+    @overload
+    def __getitem__(self, key: slice | Sequence[Any] | Tensor | np.ndarray[Any, Any]) -> "Ragged": ...
+    def __getitem__(self, key: Any) -> Any:
+        """A row, a view of a run of rows, a copy of any other rows, or with `[:, a:b]` a part of each row."""
+        if is_one_index(key):
+            row = as_row(key, len(self))
+            values = self._values[self._offsets[row] : self._offsets[row + 1]]
+            return values if self._inner is None else list(values.split(self._inner[row].tolist()))
+        if isinstance(key, slice) and key.step in (None, 1):
+            start, stop, _ = key.indices(len(self))
+            return self._slice(start, max(start, stop))
+        if isinstance(key, tuple):
+            if len(key) != 2 or not isinstance(key[0], slice) or not isinstance(key[1], slice) or key[1].step:
+                raise InputError(f"two indices must be slices, as in [:, 1:-1], not {key!r}")
+            return self[key[0]]._trim(key[1].start, key[1].stop)
+        return self.take(key)
+
+    def take(self, indices: Any) -> "Ragged":
+        """A copy of the rows that `indices`, or a mask, selects."""
+        return self._take(as_rows(indices, len(self)))
+
+    def split(self, sizes: Any) -> list["Ragged"]:
+        """Views of consecutive runs of rows, `sizes[i]` in each."""
+        return self._split(as_offsets("sizes", sizes, len(self)))
+
+    def join(self, *others: "Ragged") -> "Ragged":
+        """Each row followed by the same row of the others, as a prompt by its response."""
+        parts = [self, *others]
+        stacked = Ragged.concat(parts)
+        if any(len(part) != len(self) for part in others):
+            raise InputError(f"joined Raggeds must have as many rows, not {[len(part) for part in parts]}")
+        mixed = stacked._take(np.arange(len(stacked)).reshape(len(parts), len(self)).T.ravel())
+        return mixed._merge(len(parts))
+
+    def with_values(self, values: Any) -> "Ragged":
+        """The same rows over other values, such as a model's output for each token."""
+        values = tensors.as_tensor("values", values)
+        if len(values) != len(self._values):
+            raise InputError(f"the rows hold {len(self._values)} values, not {len(values)}")
+        return self._new(values, self._offsets, self._inner)
+
+    def to(self, target: torch.device | torch.dtype | str | int, *, non_blocking: bool = False) -> "Ragged":
+        """The values on another device or in another dtype. Offsets stay on the host."""
+        return self._new(self._values.to(target, non_blocking=non_blocking), self._offsets, self._inner)
+
+    def to_padded(
+        self, *, side: Literal["left", "right"] = "right", value: float = 0, length: int | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """A tensor of shape [rows, length, ...] padded with `value` on `side`, and the mask of what is real."""
+        self._need_flat("to_padded")
+        if side not in ("left", "right"):
+            raise InputError(f"side must be 'left' or 'right', not {side!r}")
+        lengths = self.lengths
+        longest = int(lengths.max(initial=0))
+        length = longest if length is None else whole_number("length", length, longest)
+        starts = np.arange(len(self)) * length + (length - lengths if side == "left" else 0)
+        # Each place reads its own value, or the padding, which follows the values.
+        places = np.full(len(self) * length, len(self._values))
+        places[spread(starts, lengths)] = np.arange(len(self._values))
+        trailing = self._values.shape[1:]
+        padding = torch.full((1, *trailing), value, dtype=self.dtype, device=self.device)
+        padded = tensors.take(tensors.concat([self._values, padding]), places)
+        mask = torch.from_numpy(places < len(self._values)).to(self.device)
+        return padded.view(len(self), length, *trailing), mask.view(len(self), length)
+
+    def tolist(self) -> list[Any]:
+        """The rows as Python lists."""
+        items = self._values.tolist()
+        for level in (self.sequences, self._inner):
+            if level is not None:
+                items = [items[start:stop] for start, stop in pairwise(level._offsets.tolist())]
+        return items
+
+    def equals(self, other: object) -> bool:
+        """Whether rows, dtype and bits agree. Any NaN equals any other."""
+        return (
+            isinstance(other, Ragged)
+            and np.array_equal(self._offsets, other._offsets)
+            and (other._inner is None if self._inner is None else self._inner.equals(other._inner))
+            and tensors.same_tensor(self._values, other._values)
+        )
+
+    def __repr__(self) -> str:
+        return f"Ragged({len(self):,} rows, {self._summary()})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ragged._new, (tensors.Pickled(self._values), self._offsets, self._inner)
+
+    def _summary(self) -> str:
+        text = tensors.row_type(self._values)
+        if self._inner is not None:
+            text += f", {len(self._inner.values):,} sequences"
+        if len(self):
+            lengths = self.lengths
+            text += f", lengths {lengths.min():,} to {lengths.max():,} (mean {lengths.mean():,.1f})"
+        return text
+
+    def _slice(self, start: int, stop: int) -> "Ragged":
+        offsets = self._offsets[start : stop + 1]
+        inner = None if self._inner is None else self._inner._slice(start, stop)
+        return self._new(self._values[offsets[0] : offsets[-1]], offsets - offsets[0], inner)
+
+    def _split(self, edges: Ints) -> list["Ragged"]:
+        if len(edges) == 1:
+            return []
+        # One split, not many slices: the backward pass of each slice would fill a whole gradient.
+        pieces = self._values.split(np.diff(self._offsets[edges]).tolist())
+        inners = [None] * len(pieces) if self._inner is None else self._inner._split(edges)
+        return [
+            self._new(values, self._offsets[start : stop + 1] - self._offsets[start], inner)
+            for values, inner, (start, stop) in zip(pieces, inners, pairwise(edges.tolist()), strict=True)
+        ]
+
+    def _take(self, rows: Ints) -> "Ragged":
+        starts = self._offsets[rows]
+        lengths = self._offsets[1:][rows] - starts
+        inner = None if self._inner is None else self._inner._take(rows)
+        return self._new(tensors.take_spans(self._values, starts, lengths), offsets_of(lengths), inner)
+
+    def _merge(self, count: int) -> "Ragged":
+        inner = None if self._inner is None else self._inner._merge(count)
+        return self._new(self._values, self._offsets[::count].copy(), inner)
+
+    def _trim(self, start: Any, stop: Any) -> "Ragged":
+        self._need_flat("slicing within rows")
+        lengths = self.lengths
+
+        def resolve(bound: Any) -> Ints:
+            bounds = as_ints("a slice's bounds", [bound] * len(self) if is_one_index(bound) else bound)
+            if len(bounds) != len(self):
+                raise InputError(f"a slice has {len(bounds)} bounds for {len(self)} rows")
+            return np.clip(np.where(bounds < 0, bounds + lengths, bounds), 0, lengths)
+
+        first = resolve(0 if start is None else start)
+        kept = np.maximum(resolve(lengths if stop is None else stop) - first, 0)
+        return self._new(tensors.take_spans(self._values, self._offsets[:-1] + first, kept), offsets_of(kept))
+
+    def _need_flat(self, action: str) -> None:
+        if self._inner is not None:
+            raise InputError(f"{action} needs one sequence in each row: use .sequences")
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+def _pack(sequences: list[Any], dtype: torch.dtype | None) -> Tensor:
+    for sequence in sequences:
+        if not _is_sequence(sequence):
+            raise InputError(f"a row must be a tensor, an array or a list, not {reprlib.repr(sequence)}")
+    plain = (list, tuple, range)
+    if all(isinstance(sequence, plain) for sequence in sequences):
+        return _from_numbers(list(chain.from_iterable(sequences)), dtype)
+    parts = [
+        _from_numbers(sequence, dtype)
+        if isinstance(sequence, plain)
+        else tensors.as_tensor("a row", sequence)
+        for sequence in sequences
+        if len(sequence) or not isinstance(sequence, plain)  # an empty list has no dtype to disagree with
+    ]
+    return tensors.concat(parts if dtype is None else [part.to(dtype) for part in parts])
+
+
+def _from_numbers(numbers: Sequence[Any], dtype: torch.dtype | None) -> Tensor:
+    try:
+        values = torch.tensor(numbers, dtype=dtype or (None if numbers else torch.int64))
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise InputError(f"rows must hold numbers, not {reprlib.repr(numbers)}: {error}") from None
+    if values.ndim != 1:
+        raise InputError(f"a sequence with trailing dimensions must be a tensor, not {reprlib.repr(numbers)}")
+    return values

@@ -1,0 +1,189 @@
+"""Moving the rows of tensors, for every dtype.
+
+Plain CPU tensors move as bytes, through numpy: its large allocations use huge pages, which makes fresh memory
+several times cheaper than torch's. Tensors on another device, or that need a gradient, move through torch.
+"""
+
+import math
+import reprlib
+from collections.abc import Sequence
+from itertools import pairwise
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tailrace.batch.indices import Ints, offsets_of, spread
+from tailrace.errors import InputError
+
+Bytes = NDArray[np.uint8]
+
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_LONG_SPAN = 2048  # bytes from which a Python step for each span costs less than copying it twice
+_FEW_SPANS = 512  # below this, sorting spans by size costs more than it saves
+_BLOCK = 1 << 18  # bytes moved at once, so that the intermediate copy stays in the cache
+
+
+def as_tensor(what: str, value: Any) -> Tensor:
+    """`value` as a dense tensor of at least one dimension. An array shares its memory where it can."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        value = torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "W", "A"]))
+    if not isinstance(value, Tensor):
+        raise InputError(f"{what} must be a tensor or an array of numbers, not {reprlib.repr(value)}")
+    if not is_dense(value):
+        raise InputError(f"{what} must be a dense tensor, not a sparse, nested or quantized one")
+    if value.ndim == 0:
+        raise InputError(f"{what} must have at least one dimension, not be the scalar {value!r}")
+    return value
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def row_type(tensor: Tensor) -> str:
+    """What tensors must agree in to be concatenated, in words."""
+    trailing = str(list(tensor.shape[1:])) if tensor.ndim > 1 else ""
+    return dtype_name(tensor.dtype) + trailing + ("" if tensor.is_cpu else f" on {tensor.device}")
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """An integer view where no gradient is lost by it, since torch lacks kernels for its rarer dtypes."""
+    integer = _INTEGER_OF_SIZE.get(tensor.itemsize)
+    if tensor.requires_grad or integer is None:
+        return tensor
+    return tensor.resolve_conj().resolve_neg().view(integer)
+
+
+def to_raw(tensor: Tensor) -> Bytes:
+    """The bytes of the tensor's own elements, without a copy if it is contiguous and on the CPU."""
+    if tensor.numel() == 0:
+        return np.empty(0, np.uint8)
+    return bits(tensor.detach()).numpy(force=True).ravel().view(np.uint8)
+
+
+def from_raw(raw: Bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    """A view of `raw`, or a copy if it is not aligned."""
+    if len(raw) == 0:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    interface = raw.__array_interface__
+    address, read_only = interface["data"]
+    if address % dtype.itemsize:
+        raw = raw.copy()
+    elif read_only:  # torch has no read-only tensors, and would warn of that
+        raw = np.asarray(SimpleNamespace(__array_interface__=interface | {"data": (address, False)}, raw=raw))
+    return torch.from_numpy(raw).view(dtype).view(shape)
+
+
+def same_tensor(one: Tensor, other: Tensor) -> bool:
+    """Whether dtype, shape and bits agree. Any NaN equals any other."""
+    if one.dtype != other.dtype or one.shape != other.shape:
+        return False
+    left, right = to_raw(one), to_raw(other)
+    if np.array_equal(left, right):
+        return True
+    if not has_nan(one.dtype):
+        return False
+    differs = torch.from_numpy((left != right).reshape(-1, one.itemsize).any(axis=1))
+    return all(bool(side.detach().cpu().float().ravel()[differs].isnan().all()) for side in (one, other))
+
+
+def has_nan(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and not dtype_name(dtype).startswith("float4")
+
+
+def is_integral(dtype: torch.dtype) -> bool:
+    return dtype_name(dtype).removeprefix("u") in ("bool", "int8", "int16", "int32", "int64")
+
+
+def concat(tensors: Sequence[Tensor]) -> Tensor:
+    first = tensors[0]
+    for tensor in tensors:
+        if (tensor.dtype, tensor.shape[1:], tensor.device) != (first.dtype, first.shape[1:], first.device):
+            raise InputError(f"cannot concatenate {row_type(first)} with {row_type(tensor)}")
+    if any(tensor.requires_grad for tensor in tensors):
+        return torch.cat(list(tensors))
+    if not first.is_cpu:
+        return torch.cat([bits(tensor) for tensor in tensors]).view(first.dtype)
+    shape = (sum(tensor.shape[0] for tensor in tensors), *first.shape[1:])
+    return from_raw(np.concatenate([to_raw(tensor) for tensor in tensors]), first.dtype, shape)
+
+
+def take(tensor: Tensor, rows: Ints) -> Tensor:
+    if _moves_as_bytes(tensor):
+        raw = to_raw(tensor).reshape(len(tensor), -1).take(rows, axis=0)
+        return from_raw(raw.ravel(), tensor.dtype, (len(rows), *tensor.shape[1:]))
+    taken = bits(tensor).index_select(0, torch.tensor(rows, device=tensor.device))
+    return taken if taken.dtype == tensor.dtype else taken.view(tensor.dtype)  # a view would cut the graph
+
+
+def take_spans(tensor: Tensor, starts: Ints, lengths: Ints) -> Tensor:
+    """The spans `tensor[start : start + length]`, one after another."""
+    if not _moves_as_bytes(tensor):
+        return take(tensor, spread(starts, lengths))
+    width = math.prod(tensor.shape[1:]) * tensor.itemsize
+    raw = _gather(to_raw(tensor), starts * width, lengths * width)
+    return from_raw(raw, tensor.dtype, (len(raw) // width, *tensor.shape[1:]))
+
+
+def _moves_as_bytes(tensor: Tensor) -> bool:
+    return tensor.is_cpu and not tensor.requires_grad and tensor.is_contiguous() and tensor.numel() > 0
+
+
+def _gather(source: Bytes, starts: Ints, sizes: Ints) -> Bytes:
+    places = offsets_of(sizes)
+    target = np.empty(places[-1], np.uint8)
+    places = places[:-1]
+    short = sizes < _LONG_SPAN
+    if np.count_nonzero(short) >= _FEW_SPANS:
+        _copy_by_size(target, places, source, starts, np.where(short, sizes, 0))
+        places, starts, sizes = places[~short], starts[~short], sizes[~short]
+    write, read = target.data, source.data
+    for place, start, size in zip(places.tolist(), starts.tolist(), sizes.tolist(), strict=True):
+        write[place : place + size] = read[start : start + size]
+    return target
+
+
+def _copy_by_size(target: Bytes, places: Ints, source: Bytes, starts: Ints, sizes: Ints) -> None:
+    """Copy all spans of one size at once, as items of an array that has an item starting at every byte."""
+    order = np.argsort(sizes.astype(np.uint16), kind="stable")
+    places, starts, sizes = places[order], starts[order], sizes[order]
+    edges = np.flatnonzero(np.diff(sizes, prepend=0, append=0))
+    for first, last in pairwise(edges.tolist()):
+        size = int(sizes[first])
+        write, read = windows(target, f"V{size}"), windows(source, f"V{size}")
+        for at in range(first, last, _BLOCK // size):
+            block = slice(at, min(at + _BLOCK // size, last))
+            write[places[block]] = read[starts[block]]
+
+
+def windows(raw: Bytes, dtype: str) -> NDArray[Any]:
+    """A view whose item i is made of the bytes from i on."""
+    item = np.dtype(dtype)
+    return np.ndarray((len(raw) - item.itemsize + 1,), item, raw.data, 0, (1,))
+
+
+class Pickled:
+    """Unpickles as the tensor. Only its own elements travel, and with protocol 5 out of band."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (
+            to_raw(self.tensor),
+            self.tensor.dtype,
+            tuple(self.tensor.shape),
+            self.tensor.device,
+        )
+
+
+def _unpickle(raw: Bytes, dtype: torch.dtype, shape: Sequence[int], device: torch.device) -> Tensor:
+    return from_raw(raw, dtype, shape).to(device)
