@@ -25,6 +25,8 @@ class EngineError(TailraceError, RuntimeError):
 class DeadlineError(TailraceError, TimeoutError):
     """A wait passed its deadline. The message says what it waited for."""
 
+    finished: Any = None  # from `generate`, a `Batch` of the groups that were whole
+
 
 class RolloutError(TailraceError, RuntimeError):
     """A rollout could not finish.

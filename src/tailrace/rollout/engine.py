@@ -105,7 +105,7 @@ class Engine(ABC):
         """Stop work on a request. If its stream is still open, it ends with "abort". Ignore unknown ids."""
 
     async def load_weights(self, folder: str | os.PathLike[str]) -> None:
-        """Take the weights that `save_pretrained` wrote, and forget all that was cached under the old ones."""
+        """Take the weights that `save_pretrained` wrote, and forget what was cached under the old ones."""
         raise EngineError(f"{type(self).__name__} cannot load weights")
 
     async def close(self) -> None:  # noqa: B027

@@ -1,0 +1,31 @@
+"""The `tailrace` command. Heavy imports wait until a command needs them."""
+
+import sys
+
+import typer
+
+from tailrace.cli.rollout import rollout
+from tailrace.cli.terminal import plain
+from tailrace.errors import InputError, TailraceError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(rollout)
+
+
+@app.callback()
+def tailrace() -> None:
+    """Prompts in, balanced training batches out."""
+
+
+def main() -> None:
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="tailrace", standalone_mode=False))
+    except (TailraceError, OSError) as error:
+        message, status = str(error), 2 if isinstance(error, InputError) else 1
+    except Exception as error:
+        # By shape, since typer has moved its usage errors from one package to another.
+        if not hasattr(error, "format_message"):
+            raise
+        message, status = error.format_message(), 2
+    print(f"tailrace: {plain(message)}", file=sys.stderr)
+    sys.exit(status)

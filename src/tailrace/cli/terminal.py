@@ -1,0 +1,52 @@
+"""What the commands show."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich.console import Console, Group
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+
+def plain(text: str) -> str:
+    """One line that a terminal cannot take for commands."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in " ".join(text.split()))
+
+
+def console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    for index, name in enumerate(header):
+        grid.add_column(name, justify="right" if index else "left")
+    for row in rows:
+        grid.add_row(*(f"{cell:,}" if isinstance(cell, int) else plain(str(cell)) for cell in row))
+    return grid
+
+
+def progress(state: Mapping[str, Any], total: int) -> Group:
+    seconds = max(state["seconds"], 1e-9)
+    bar = Table.grid(padding=(0, 2))
+    done = f"{state['samples']:,} of {total:,} samples, {seconds:.0f} s"
+    bar.add_row(ProgressBar(total=total, completed=state["samples"], width=30), done)
+    rows = [
+        (
+            index,
+            one["running"],
+            one["tokens"],
+            round(one["tokens"] / seconds),
+            f"{one['idle_seconds'] / seconds:.0%}",
+        )
+        for index, one in enumerate(state["engines"])
+    ]
+    return Group(bar, table(["engine", "running", "tokens", "tokens/s", "idle"], rows))
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"

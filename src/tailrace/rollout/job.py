@@ -1,0 +1,190 @@
+"""Which groups to issue, and which of them form each batch.
+
+A batch is the next `size` kept groups in issue order, so it never depends on which finished first. A group
+that started when the user had asked for batch a may join batches up to a + `staleness`; pushed further, it is
+discarded unread and issued again in its place. The verdicts of groups count only once their turn has come.
+"""
+
+import math
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tailrace.rollout.records import Group, Prompt, Sample, Verdict
+
+MARGIN = 1.5  # standard deviations of spare groups, so that about one batch in 15 needs a second round
+LEAST_KEEP_RATE = 1 / 16  # bounds the groups in flight, at 16 times those needed
+MEMORY = 512  # roughly how many verdicts the keep rate looks back on
+
+
+@dataclass(frozen=True, slots=True)
+class Delivery:
+    """A batch, or with no groups the end of the job."""
+
+    groups: list[Group]
+    number: int
+    counts: dict[str, int]  # groups by state, since the job began
+    failures: dict[int, str]  # since the previous delivery
+    error: str | None = None  # why the job gave up
+
+
+@dataclass(eq=False, kw_only=True)
+class Job:
+    """One call of `generate` (a single batch) or of `stream`."""
+
+    size: int  # groups in a batch
+    total: int | None  # groups in all, or None for no end
+    samples: int  # in a group
+    budget: int
+    context: int | None = None
+    staleness: int = 0
+    scored: bool = False  # a finished group waits for a verdict
+    max_filtered: float = math.inf  # in a row
+    max_failed: float = 1.0  # as a share
+
+    asked: int = field(init=False, default=-1)
+    formed: int = field(init=False, default=0)
+    settled: int = field(init=False, default=0)  # groups whose turn has passed
+    ended: bool = field(init=False, default=False)
+
+    def __post_init__(self) -> None:
+        self._window: deque[Group] = deque()  # issued, from number `settled` on
+        self._verdicts: Counter[Verdict | None] = Counter()  # of the window
+        self._forming: list[Group] = []
+        self._failures: dict[int, str] = {}
+        self._counts = dict.fromkeys(("delivered", "filtered", "failed", "discarded"), 0)
+        self._streak = 0
+        self._unswept = 0
+        self._kept = self._judged = 2.0  # the keep rate starts at 1
+
+    @property
+    def groups(self) -> Sequence[Group]:
+        """Those issued whose turn has not come."""
+        return self._window
+
+    @property
+    def finished(self) -> list[Group]:
+        """The kept groups that have not been delivered."""
+        return [*self._forming, *(group for group in self._window if group.verdict == "kept")]
+
+    @property
+    def keep_rate(self) -> float:
+        return max(self._kept / self._judged, LEAST_KEEP_RATE)
+
+    def wanted(self) -> range:
+        """The numbers of the groups to issue now."""
+        batches = self.asked + self.staleness + 1 - self.formed
+        missing = batches * self.size - len(self._forming) - self._verdicts["kept"]
+        first = self.settled + len(self._window)
+        if self.ended or self.asked < 0 or missing <= 0:
+            return range(first, first)
+        rate = self.keep_rate
+        # Earlier batches need no spares of their own: the groups of the next one stand in.
+        spare = MARGIN * math.sqrt(missing * (1 - rate)) if batches == 1 else 0
+        count = math.ceil((missing + spare) / rate) - self._verdicts[None]
+        # Rejects pile up behind a slow group, and each leaves a record.
+        count = min(count, int(4 * batches * self.size / LEAST_KEEP_RATE) - len(self._window))
+        return range(first, first + count if self.total is None else min(first + count, self.total))
+
+    def issue(self, prompts: Sequence[Prompt]) -> list[Group]:
+        groups, rate = [], self.keep_rate
+        for prompt in prompts:
+            ahead = len(self._forming) + self._verdicts["kept"] + self._verdicts[None] * rate
+            group = self._group(
+                self.settled + len(self._window), prompt, self.formed + int(ahead / self.size)
+            )
+            self._window.append(group)
+            groups.append(group)
+        return groups
+
+    def judge(self, group: Group, verdict: Verdict) -> None:
+        self._verdicts[None] -= 1
+        self._verdicts[verdict] += 1
+        group.verdict = verdict
+        self._unswept += 1
+        fade = 1 - 1 / MEMORY
+        self._judged = self._judged * fade + 1
+        self._kept = self._kept * fade + (verdict == "kept")
+
+    def deliveries(self) -> tuple[list[Delivery], list[Group], list[Group]]:
+        """Settle what can be settled. Returns deliveries, discarded groups, and groups issued again."""
+        deliveries: list[Delivery] = []
+        discarded: list[Group] = []
+        again: list[Group] = []
+        while self._window and self._window[0].verdict is not None and not self.ended:
+            if error := self._settle(self._window.popleft()):
+                deliveries.append(self._end(error))
+            elif len(self._forming) == self.size:
+                deliveries.append(self._deliver())
+                self._sweep(discarded, again)
+        if not self.ended and self.settled == self.total:
+            if self._forming:
+                deliveries.append(self._deliver())
+            deliveries.append(self._end(None))
+        # A sweep reads the whole window, so it waits for enough news.
+        if not self.ended and self._unswept * 16 > len(self._window):
+            self._sweep(discarded, again)
+        return deliveries, discarded, again
+
+    def _group(self, number: int, prompt: Prompt, due: int) -> Group:
+        budget = self.budget if self.context is None else min(self.budget, self.context - len(prompt.tokens))
+        group = Group(self, number, prompt, due, unfinished=self.samples)
+        group.samples = [Sample(group, index, budget) for index in range(self.samples)]
+        self._verdicts[None] += 1
+        return group
+
+    def _settle(self, group: Group) -> str | None:
+        """Give a group its turn. Returns the reason to give up, if there is one."""
+        self.settled += 1
+        self._verdicts[group.verdict] -= 1
+        if group.verdict == "kept":
+            self._forming.append(group)
+            self._streak = 0
+        elif group.verdict == "filtered":
+            self._counts["filtered"] += 1
+            self._streak += 1
+            if self._streak > self.max_filtered:
+                return f"{self._streak} groups in a row did not pass `keep`, which is over max_filtered"
+        else:
+            self._counts["failed"] += 1
+            self._failures[group.number] = group.reason
+            if self._counts["failed"] > self.max_failed * max(self.settled, 100):
+                return (
+                    f"too many groups failed for max_failed={self.max_failed}, the last with: {group.reason}"
+                )
+        return None
+
+    def _sweep(self, discarded: list[Group], again: list[Group]) -> None:
+        """Discard each group that the kept ones before it have pushed past its staleness."""
+        self._unswept = 0
+        ahead = len(self._forming)
+        groups, self._window = self._window, deque()
+        for group in groups:
+            earliest = self.formed + ahead // self.size
+            too_soon = earliest > self.asked + self.staleness
+            if too_soon or (group.started is not None and earliest > group.started + self.staleness):
+                self._verdicts[group.verdict] -= 1
+                self._counts["discarded"] += group.started is not None
+                group.verdict = "discarded"
+                discarded.append(group)
+                if too_soon:
+                    continue
+                group = self._group(group.number, group.prompt, earliest)
+                again.append(group)
+            ahead += group.verdict == "kept"
+            self._window.append(group)
+
+    def _deliver(self) -> Delivery:
+        groups, self._forming = self._forming, []
+        self._counts["delivered"] += len(groups)
+        self.formed += 1
+        return self._delivery(groups, self.formed - 1, None)
+
+    def _end(self, error: str | None) -> Delivery:
+        self.ended = True
+        return self._delivery([], self.formed, error)
+
+    def _delivery(self, groups: list[Group], number: int, error: str | None) -> Delivery:
+        failures, self._failures = self._failures, {}
+        pending = len(self._window) + len(self._forming)
+        return Delivery(groups, number, {**self._counts, "pending": pending}, failures, error)

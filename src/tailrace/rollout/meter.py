@@ -1,0 +1,109 @@
+"""How busy the engines are. A shell supplies the time, real or virtual."""
+
+from collections import Counter, deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tailrace.rollout.job import Delivery
+from tailrace.rollout.records import Slot
+
+HISTORY = 200_000  # changes of load kept for a report that nobody may come for
+
+# Dense bfloat16 TFLOP/s from the makers' data sheets. The first name found in a device's name counts.
+PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H800": 989,
+    "H200": 989,
+    "H20": 148,
+    "GB200": 2500,
+    "B200": 2250,
+    "A100": 312,
+    "A800": 312,
+    "A10": 125,
+    "L40S": 362,
+    "L40": 181,
+    "L4": 121,
+    "RTX 4090": 165,
+    "MI300X": 1307,
+}
+
+
+def peak_flops(device: str | None) -> float | None:
+    words = f" {(device or '').replace('-', ' ')} "
+    return next((tflops * 1e12 for name, tflops in PEAK_TFLOPS.items() if f" {name} " in words), None)
+
+
+class Reading(NamedTuple):
+    time: float
+    idle: list[float]  # seconds with nothing to run, for each engine
+    generated: list[int]
+
+
+class Meter:
+    def __init__(self, slots: Sequence[Slot], now: float, peak: float | None = None) -> None:
+        self._slots, self._peak, self._began = slots, peak, now
+        self._idle = [0.0] * len(slots)
+        self._idle_since: list[float | None] = [now] * len(slots)
+        self._loads: deque[tuple[float, int, int]] = deque(maxlen=HISTORY)
+
+    def observe(self, slot: Slot, now: float) -> None:
+        """A slot's running samples have changed."""
+        since = self._idle_since[slot.index]
+        if since is not None:
+            self._idle[slot.index] += now - since
+        self._idle_since[slot.index] = None if slot.running else now
+        self._loads.append((now - self._began, slot.index, len(slot.running)))
+
+    def read(self, now: float) -> Reading:
+        pairs = zip(self._idle, self._idle_since, strict=True)
+        idle = [idle + (0.0 if since is None else now - since) for idle, since in pairs]
+        return Reading(now - self._began, idle, [slot.generated for slot in self._slots])
+
+    def take_loads(self) -> list[tuple[float, int, int]]:
+        """(time, engine, running samples) at each change since the last call."""
+        loads = list(self._loads)
+        self._loads.clear()
+        return loads
+
+    def metrics(self, delivery: Delivery, before: Reading, after: Reading) -> dict[str, float]:
+        """A flat account of a batch, and of what the engines did between two readings."""
+        samples = [sample for group in delivery.groups for sample in group.samples]
+        lengths = np.array([sample.length for sample in samples] or [0])
+        ages = [delivery.number - (group.started or 0) for group in delivery.groups] or [0]
+        seconds = after.time - before.time
+        per_second = 1 / seconds if seconds > 0 else 0.0
+        idle = (np.subtract(after.idle, before.idle) * per_second).clip(0, 1)
+        generated = np.subtract(after.generated, before.generated)
+        reasons = Counter(sample.finish_reason for sample in samples)
+        p50, p90, p99 = np.percentile(lengths, [50, 90, 99]).tolist()
+        metrics: dict[str, float] = {
+            "batch": delivery.number,
+            "samples": len(samples),
+            "tokens": int(lengths.sum()),
+            "generated_tokens": int(generated.sum()),
+            "time": after.time,
+            "seconds": seconds,
+            "tokens_per_second": int(lengths.sum()) * per_second,
+            "idle_share": float(idle.mean()),
+            **{f"idle_share/{index}": share for index, share in enumerate(idle.tolist())},
+            "length/mean": float(lengths.mean()),
+            "length/p50": p50,
+            "length/p90": p90,
+            "length/p99": p99,
+            "length/max": int(lengths.max()),
+            **{f"finish/{reason}": count for reason, count in {"stop": 0, "length": 0, **reasons}.items()},
+            "staleness/mean": float(np.maximum(ages, 0).mean()),
+            "staleness/max": max(0, *ages),
+            "moves": sum(sample.moves for sample in samples),
+            **{f"prompts/{state}": count for state, count in delivery.counts.items()},
+        }
+        flops = [slot.specs.flops_per_token or 0 for slot in self._slots]
+        peaks = [self._peak or peak_flops(slot.specs.device) or 0 for slot in self._slots]
+        if all(flops) and all(peaks):
+            metrics["mfu"] = float(generated @ flops) * per_second / sum(peaks)
+        return metrics

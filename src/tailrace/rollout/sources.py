@@ -1,0 +1,78 @@
+"""The kinds of input that a rollout takes, as checked prompts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tailrace.batch import Batch, Ragged
+from tailrace.errors import InputError
+from tailrace.rollout.records import Prompt
+
+
+class Source:
+    """A `Batch` with `prompt_ids`, or a sequence of token lists or of dicts with `prompt_ids`."""
+
+    def __init__(self, prompts: Any, *, context: int | None, vocabulary: int | None) -> None:
+        self._context, self._vocabulary = context, vocabulary
+        self._batch = prompts if isinstance(prompts, Batch) else None
+        if self._batch is not None:
+            if "prompt_ids" not in self._batch.columns:
+                raise InputError(
+                    f"a batch of prompts needs `prompt_ids`; this has {list(self._batch.columns)}"
+                )
+            prompts = self._batch["prompt_ids"]
+        if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__getitem__"):
+            raise InputError(
+                "prompts must come from read_prompts, or be a Batch with `prompt_ids` or lists of token ids, "
+                f"not a {type(prompts).__name__}"
+            )
+        self._rows = prompts
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def prompt(self, row: int) -> Prompt:
+        cells = self._rows[row]
+        if not isinstance(cells, Mapping):
+            cells = {"prompt_ids": cells}
+        if "prompt_ids" not in cells:
+            raise InputError(f"prompt {row} has no `prompt_ids`: give read_prompts a tokenizer")
+        tokens = self._tokens(row, cells["prompt_ids"])
+        others = {name: cell for name, cell in cells.items() if name != "prompt_ids"}
+        return Prompt(row, hash(tokens), tokens, others)
+
+    def columns(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
+        """The other columns of these prompts, with None where a prompt lacks one."""
+        if self._batch is None:
+            names = dict.fromkeys(name for prompt in prompts for name in prompt.cells)
+            return {name: [prompt.cells.get(name) for prompt in prompts] for name in names}
+        rows = [prompt.row for prompt in prompts]
+        return {name: pick(self._batch[name], rows) for name in self._batch.columns if name != "prompt_ids"}
+
+    def _tokens(self, row: int, given: Any) -> tuple[int, ...]:
+        try:
+            tokens = np.asarray(given.cpu() if hasattr(given, "cpu") else given)
+        except ValueError:
+            tokens = np.asarray(None)
+        if tokens.ndim == 1 and not len(tokens):
+            raise InputError(f"prompt {row} is empty")
+        if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
+            raise InputError(f"prompt {row} must be a list of token ids, not {given!r:.60}")
+        if self._context is not None and len(tokens) >= self._context:
+            raise InputError(
+                f"prompt {row} has {len(tokens)} tokens, which leaves no room in a context of {self._context}"
+            )
+        low, high = int(tokens.min()), int(tokens.max())
+        if low < 0 or (self._vocabulary is not None and high >= self._vocabulary):
+            raise InputError(
+                f"prompt {row} has token {low if low < 0 else high}, which is outside the vocabulary"
+            )
+        return tuple(tokens.tolist())
+
+
+def pick(column: Any, rows: list[int]) -> Any:
+    """Rows of any kind of column. They may repeat."""
+    if isinstance(column, Ragged):
+        return column.take(rows)
+    return [column[row] for row in rows] if isinstance(column, Sequence) else column[rows]

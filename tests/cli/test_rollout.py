@@ -1,0 +1,120 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import pandas as pd
+import psutil
+import pytest
+import tiny
+
+from tailrace import cli
+
+
+@pytest.fixture
+def arguments(tmp_path, tiny_model):
+    rows = [
+        {"id": 7, "question": "what is 1+1?", "response": "2"},
+        {"id": 7, "question": "why?", "response": "so"},
+    ]
+    (tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return [
+        "rollout",
+        str(tmp_path / "prompts.jsonl"),
+        "--model",
+        str(tiny_model),
+        "--out",
+        str(tmp_path / "run"),
+    ]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["tailrace", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exited:
+            cli.main()
+        return (exited.value.code or 0, *capsys.readouterr())
+
+    return run
+
+
+def test_a_prompt_file_becomes_samples_and_a_summary(run, arguments, tmp_path):
+    status, out, _ = run(*arguments, "-n", 3, "--max-new-tokens", 20, "--ranks", 3, "--json")
+    summary, samples = json.loads(out), pd.read_parquet(tmp_path / "run" / "samples")
+    assert status == 0
+    assert summary["samples"] == samples["id"].nunique() == 6
+    assert summary["tokens"] == samples["response_ids"].map(len).sum() == samples["logprobs"].map(len).sum()
+    assert sum(rank["tokens"] for rank in summary["ranks"]) == summary["packed_bytes"] / 8
+    assert [rank["samples"] > 0 for rank in summary["ranks"]] == [True] * 3
+    assert 0 <= summary["idle_share"] < 1
+    decoded = [
+        tiny.tokenizer().decode(ids.tolist(), skip_special_tokens=True) for ids in samples["response_ids"]
+    ]
+    assert samples["response"].tolist() == decoded
+    assert samples["prompt_response"].tolist() == ["2"] * 3 + ["so"] * 3
+    assert samples["prompt_id"].tolist() == [7] * 6
+    assert set(samples["engine"]) == {0, 1}
+
+
+def test_the_summary_for_people(run, arguments):
+    status, out, _ = run(*arguments, "-n", 1, "--engines", 1, "--limit", 1)
+    assert status == 0
+    assert all(word in out for word in ("1 samples", "tokens/s", "idle", "p99", "micro-batches", "padded"))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda a: [a[0], "nowhere\x1b[2J.jsonl", *a[2:]], "cannot read nowhere\\x1b[2J.jsonl"),
+        (lambda a: [*a, "--model", "./no/such/model"], "unknown model"),
+        (lambda a: [*a, "-n", "0"], "-n must be"),
+        (lambda a: [*a, "-n", "many"], "'-n'"),
+        (lambda a: [*a, "--temperature", "-1"], "temperature"),
+        (lambda a: [*a, "--policy", "best"], "unknown policy"),
+        (lambda a: [*a, "--prompt-column", "text"], "no column named text"),
+        (lambda a: [*a, "--out", a[3]], "not empty"),
+        (lambda a: a[:2], "--model"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line(run, arguments, monkeypatch, change, cause):
+    monkeypatch.setattr("tailrace.engines.Local", None)
+    status, out, err = run(*change(arguments))
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert cause in err
+
+
+def test_a_long_prompt_is_refused_before_any_engine_starts(run, arguments, monkeypatch, tmp_path):
+    monkeypatch.setattr("tailrace.engines.Local", None)
+    (tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": "a" * tiny.CONTEXT}))
+    status, _, err = run(*arguments)
+    assert (status, err.count("\n")) == (2, 1)
+    assert f"context of {tiny.CONTEXT}" in err
+
+
+SCRIPT = """
+import sys, threading, tailrace as tr
+rollout = tr.Rollout([tr.engines.Local(sys.argv[1])], sampling=tr.Sampling(ignore_eos=True))
+print(len(rollout.generate([[0, 5]])), flush=True)
+if sys.argv[2] == "raise":
+    input()
+    raise KeyError
+rollout.generate([[0, 5]] * 10_000)
+"""
+
+
+@pytest.mark.parametrize("ending", ["raise", "SIGINT", "SIGKILL"])
+def test_a_script_without_a_main_guard_leaves_no_child(tmp_path, tiny_model, ending):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    command = [sys.executable, tmp_path / "script.py", tiny_model, ending]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as driver:
+        assert driver.stdout.readline() == "1\n"
+        children = psutil.Process(driver.pid).children(recursive=True)
+        assert children
+        if ending != "raise":
+            time.sleep(0.5)
+            driver.send_signal(getattr(signal, ending))
+        driver.communicate("\n", timeout=60)
+    _, alive = psutil.wait_procs(children, timeout=10)
+    assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []

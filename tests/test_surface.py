@@ -1,0 +1,27 @@
+"""What is public is kept for good, so every addition is deliberate."""
+
+import subprocess
+import sys
+
+import tailrace as tr
+
+PUBLIC = {
+    tr: "Batch DeadlineError EngineError FormatError InputError Plan Prompts Ragged Rollout RolloutError "
+    "Sampling TailraceError engines plan read_prompts",
+    tr.engines: "Costs Engine Local Request Result Specs",
+}
+
+
+def test_the_public_names():
+    for module, names in PUBLIC.items():
+        assert sorted(module.__all__) == sorted(names.split())
+        assert all(getattr(module, name) is not None for name in module.__all__)
+
+
+def test_the_light_parts_load_neither_torch_nor_transformers():
+    code = (
+        "import sys, tailrace as tr, tailrace.cli\n"
+        "tr.plan([3, 1], ranks=2), tr.read_prompts, tr.Sampling(), tr.engines.Local('model')\n"
+        "print({'torch', 'transformers', 'ray'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
