@@ -27,7 +27,7 @@ SMALL = {
     "eos_token_id": tiny.END,
     "pad_token_id": None,
 }
-LIKE_LLAMA = {**SMALL, "intermediate_size": 64, "num_key_value_heads": 2, "max_position_embeddings": 512}
+LIKE_LLAMA = {**SMALL, "intermediate_size": 64, "num_key_value_heads": 2, "max_position_embeddings": 2048}
 SLIDING = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
 SUPPORTED = {
     "llama": LIKE_LLAMA,
@@ -51,6 +51,7 @@ SUPPORTED = {
 }
 REFUSED = {
     "bloom": (SMALL, "attention cannot be replaced"),
+    "falcon": ({**SMALL, "alibi": True}, "ALiBi"),
     "mamba": (SMALL, "recurrent|layers of type"),
     "lfm2": ({**LIKE_LLAMA, "layer_types": ["conv", "full_attention"]}, "layers of type conv"),
     "gemma2": ({**LIKE_LLAMA, "head_dim": 8}, "capped attention scores"),
@@ -152,6 +153,20 @@ def test_a_changing_batch_equals_transformers(kind, tmp_path):
         for name, temperature in (f"greedy {index}", 1), (f"warm {index}", 0.7):
             plain = forward_logprobs(network, tokens, run.tokens[name], temperature)
             assert run.logprobs[name] == pytest.approx(plain, abs=1e-4)
+
+
+def test_a_prompt_of_several_blocks(tmp_path):
+    network = build("qwen2", SUPPORTED["qwen2"])
+    network.save_pretrained(tmp_path)
+    run = Run(Model(str(tmp_path), dtype=None, device=CPU))
+    prompts = {"whole": prompt(1100), "borrower": prompt(1100)[:9] + prompt(1091, 1)}
+    for name, tokens in prompts.items():
+        run.add(name, tokens, 3)
+    run.finish()
+    for name, tokens in prompts.items():
+        assert run.logprobs[name] == pytest.approx(
+            forward_logprobs(network, tokens, run.tokens[name]), abs=1e-4
+        )
 
 
 @pytest.mark.parametrize("kind", REFUSED)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 _NARROWEST = 128
+_BLOCK = 1024  # a prompt attends in blocks of this many tokens, which bounds the size of a mask
 
 
 @dataclass(eq=False)
@@ -95,7 +96,7 @@ class Step:
         self._shelves = cache.shelves
         self._device = device
         self._borrowers = [(row, row.donor) for row in rows if row.donor is not None]
-        self._prefills: list[tuple[Row, slice]] = []
+        self._prefills: list[tuple[Row, slice, int, int]] = []
         self._decodes: list[tuple[_Shelf, slice, Tensor, Tensor, int]] = []
         self._masks: dict[tuple[int, int | None], Tensor] = {}
         self.rows = [row for shelf in cache.shelves.values() for row in shelf.rows]
@@ -103,10 +104,11 @@ class Step:
         tokens: list[int] = []
         positions: list[int] = []
         for row in rows:
-            if unread := row.tokens[row.cached : -1]:
-                self._prefills.append((row, slice(len(tokens), len(tokens) + len(unread))))
-                tokens += unread
-                positions += range(row.cached, row.cached + len(unread))
+            for first in range(row.cached, len(row.tokens) - 1, _BLOCK):
+                end = min(first + _BLOCK, len(row.tokens) - 1)
+                self._prefills.append((row, slice(len(tokens), len(tokens) + end - first), first, end))
+                tokens += row.tokens[first:end]
+                positions += range(first, end)
         for shelf in cache.shelves.values():
             last = [len(row.tokens) - 1 for row in shelf.rows]
             span = slice(len(tokens), len(tokens) + len(last))
@@ -126,10 +128,10 @@ class Step:
         self._store(keys, key[0])
         self._store(values, value[0])
         parts = []
-        for row, span in self._prefills:
-            tensors, end = self._shelves[row.width].tensors, len(row.tokens) - 1
+        for row, span, first, end in self._prefills:
+            tensors = self._shelves[row.width].tensors
             mask = None
-            if row.cached or (window is not None and window < end):
+            if first or (window is not None and window < end):
                 mask = self._visible(self.positions[0, span], end, window)
             groups = query.shape[1] // key.shape[1]
             part = scaled_dot_product_attention(
@@ -151,7 +153,7 @@ class Step:
                 )
             # The heads that share a key pose as several queries of one head, so that no key is repeated.
             part = scaled_dot_product_attention(
-                queries[span].unflatten(1, (key.shape[1], -1)),
+                queries[span].reshape(count, key.shape[1], -1, key.shape[3]),
                 shelf.tensors[keys][:count, :, :end],
                 shelf.tensors[values][:count, :, :end],
                 attn_mask=self._masks[span.start, window],
@@ -161,9 +163,8 @@ class Step:
         return torch.cat(parts)[None]
 
     def _store(self, index: int, states: Tensor) -> None:
-        for row, span in self._prefills:
-            tensor = self._shelves[row.width].tensors[index]
-            tensor[row.place, :, row.cached : len(row.tokens) - 1] = states[:, span]
+        for row, span, first, end in self._prefills:
+            self._shelves[row.width].tensors[index][row.place, :, first:end] = states[:, span]
         for shelf, span, places, positions, _ in self._decodes:
             shelf.tensors[index][places, :, positions] = states[:, span].transpose(0, 1)
         # Last and in order of arrival, since a donor may be as new as its borrower.

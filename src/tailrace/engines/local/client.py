@@ -68,7 +68,8 @@ class Local(Engine):
             await link.connect()
             reply = await link.call(msgspec.structs.replace(self._options, index=index, count=count))
         except BaseException:
-            await self.close()
+            if self._link is link:
+                await self.close()
             raise
         assert isinstance(reply, messages.Ready)
         return reply.specs

@@ -12,7 +12,7 @@ from tailrace.rollout.engine import Costs
 @torch.inference_mode()
 def measure_costs(model: Model) -> Costs:
     # A GPU needs far more work than a CPU before the work shows beside the cost of a step.
-    many, prompt, long = (8, 32, 512) if model.device.type == "cpu" else (64, 1024, 16384)
+    many, prompt, long = (8, 32, 512) if model.device.type == "cpu" else (64, 1024, 8192)
     prompt, long = (min(length, model.context or length) for length in (prompt, long))
     lengthy = 2
 

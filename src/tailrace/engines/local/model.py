@@ -33,8 +33,8 @@ class Model:
         self.end_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
         self.flops_per_token = _flops_per_token(network, config)
         self._dtype, self._outline = network.dtype, _outline(network)
-        self._adopt(network)
         try:
+            self._adopt(network)
             self._examples = self._probe(config)
             self._check()
         except torch.OutOfMemoryError:
@@ -99,6 +99,8 @@ class Model:
             raise InputError(f"it has layers of type {', '.join(sorted(others))}")
         if getattr(self._network, "_is_stateful", False):
             raise InputError("it has recurrent layers")
+        if getattr(config, "alibi", False):
+            raise InputError("it has an ALiBi bias")
         probe, zero = _Probe(), torch.zeros(1, 1, dtype=torch.long, device=self.device)
         if config._attn_implementation == _ATTENTION:
             self._run(zero, zero, 1, probe)

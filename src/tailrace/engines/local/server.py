@@ -1,8 +1,10 @@
 """The child's main loop: obey what has arrived, run a step, send its results."""
 
+import contextlib
 import os
 import socket
 from collections.abc import Iterator
+from pathlib import Path
 
 import msgspec
 import torch
@@ -57,8 +59,8 @@ def _device(name: str | None, index: int) -> torch.device:
         device = torch.device(f"cuda:{index % gpus}" if name == "cuda" and gpus else name)
         if device.type == "cuda" and gpus:
             torch.cuda.set_device(device)
-        torch.zeros(1, device=device).item()
-    except (AssertionError, ImportError, RuntimeError) as error:
+        torch.zeros(1, dtype=torch.float64, device=device).item()  # the sampler sums in float64
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
         raise InputError(f"cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
     return device
 
@@ -67,6 +69,9 @@ def _share_of_cores(index: int, count: int) -> int:
     cores = torch.get_num_threads()
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
+    with contextlib.suppress(OSError, ValueError):  # a container's quota, where there is one
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, quota // period)
     return max(1, cores // count + (index < cores % count))
 
 
