@@ -92,7 +92,7 @@ class Batch:
         return (self[row] for row in range(len(self)))
 
     @overload
-    def __getitem__(self, key: str) -> Any: ...  # type: ignore[overload-overlap]
+    def __getitem__(self, key: str) -> Any: ...
     @overload
     def __getitem__(self, key: int) -> dict[str, Any]: ...
     @overload
@@ -209,8 +209,8 @@ class Batch:
         """Undo `cut`: one Batch, Ragged, tensor or list from the outputs of its steps, in the original order.
 
         Each output has a row for each row of its step. With `lengths`, those of all rows in their original
-        order, each is a tensor with a row for each token instead, and the result is a Ragged. The output of an
-        empty step is ignored, and may be None.
+        order, each is a tensor with a row for each token instead, and the result is a Ragged. The output of
+        an empty step is ignored, and may be None.
         """
         parts, order = plans.collect(outputs, plan, rank, lengths, Batch)
         if all(isinstance(part, Batch) for part in parts):
@@ -301,12 +301,15 @@ class Batch:
 
     @staticmethod
     def _from_buffers(header: Any, buffers: Sequence[Any]) -> "Batch":
-        """Undo `_to_buffers`. A buffer is copied only if it is not aligned to its dtype; 16 bytes suit all."""
+        """Undo `_to_buffers`. A tensor is a view of its buffer if that is aligned; 16 bytes suit all."""
         return Batch._new(*formats.from_buffers(header, buffers))
 
     @property
     def _parts(self) -> Parts:
         return Parts(self._columns, self._ids, self._info)
+
+    def __copy__(self) -> "Batch":
+        return self._new(*self._parts)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Batch._new, columns.pickled((self._columns, self._ids, self._info), {})

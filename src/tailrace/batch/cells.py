@@ -41,6 +41,7 @@ _WRITTEN_AS_TEXT: dict[type, Callable[[str], Any]] = {
 }
 _PARSERS = {f"${kind.__name__.lower()}": parse for kind, parse in _WRITTEN_AS_TEXT.items()}
 _ARRAY_DTYPE = re.compile(r"[<>|]([biufcSU]\d{1,9}|[mM]8(\[\w{1,9}\])?)")
+_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, struct.error)
 _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
@@ -57,7 +58,7 @@ def reading(what: str) -> Iterator[None]:
     """Whatever damaged data makes a parser or a constructor raise is a FormatError."""
     try:
         yield
-    except (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError, struct.error) as error:
+    except _DAMAGE as error:
         raise FormatError(f"cannot read {what}: {str(error)[:300]}") from error
 
 
@@ -88,7 +89,7 @@ class Writer:
         if kind is np.ndarray and value.dtype == object:
             return {"$objects": [list(value.shape), [self.cell(item, depth + 1) for item in value.flat]]}
         if kind in _WRITTEN_AS_TEXT:
-            return {f"${kind.__name__.lower()}": str(value)}
+            return {f"${kind.__name__.lower()}": str(value) + "*" * getattr(value, "fold", 0)}
         if kind is datetime.timedelta:
             return {"$timedelta": [value.days, value.seconds, value.microseconds]}
         if self.shared is None or isinstance(value, np.generic):
@@ -115,8 +116,8 @@ class Writer:
     def tensor(self, tensor: Tensor) -> list[Any]:
         if tensor.is_meta:
             raise InputError("a tensor on the meta device has no data")
-        data = _as_numbers(tensor) if self.buffers is None else None
-        data = self.raw(tensors.to_raw(tensor)) if data is None else data
+        numbers = _as_numbers(tensor) if self.buffers is None else None
+        data = self.raw(tensors.to_raw(tensor)) if numbers is None else numbers
         return [tensors.dtype_name(tensor.dtype), list(tensor.shape), data]
 
     def raw(self, data: Any) -> int | str:
@@ -175,7 +176,8 @@ class Reader:
                     raise FormatError("an array of strings is not Unicode")
                 return array if tag == "$array" else array.reshape(())[()]
             case tag, str(text) if tag in _PARSERS:
-                return _PARSERS[tag](text)
+                value = _PARSERS[tag](text.removesuffix("*"))
+                return value.replace(fold=1) if text.endswith("*") else value  # an hour that clocks repeat
         raise FormatError(f"a cell tagged {next(iter(tree))!r} is unknown or malformed")
 
     def tensor(self, parts: Any) -> Tensor:

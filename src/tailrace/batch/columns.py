@@ -43,14 +43,16 @@ def take(column: Column, rows: Ints) -> Column:
         return column._take(rows)
     if isinstance(column, Tensor):
         return tensors.take(column, rows)
-    return list(map(column.__getitem__, rows.tolist()))
+    if len(rows) * 4 < len(column):
+        return [column[row] for row in rows.tolist()]
+    return list(np.fromiter(column, object, len(column)).take(rows).tolist())
 
 
 def split(column: Column, edges: Ints) -> Sequence[Column]:
     if isinstance(column, Ragged):
         return column._split(edges)
     if isinstance(column, Tensor) and len(edges) > 1:
-        return column.split(np.diff(edges).tolist())
+        return column.split_with_sizes(np.diff(edges).tolist())
     return [column[start:stop] for start, stop in pairwise(edges.tolist())]
 
 
@@ -98,7 +100,7 @@ def same(one: Any, other: Any) -> bool:
     if isinstance(one, dict):
         return one.keys() == other.keys() and all(same(value, other[key]) for key, value in one.items())
     if isinstance(one, float):
-        return one.hex() == other.hex()
+        return one.hex() == float.hex(other)
     if isinstance(one, np.ndarray | np.generic):
         if one.dtype != other.dtype or one.shape != other.shape:
             return False

@@ -17,7 +17,7 @@ from torch import Tensor
 from tailrace.batch.cells import Reader, Writer, is_unicode, reading, writing
 from tailrace.batch.columns import Column, Parts, share_offsets
 from tailrace.batch.ids import Ids
-from tailrace.batch.indices import Ints, as_ints, as_offsets
+from tailrace.batch.indices import Ints, as_ints, as_offsets, has_repeats
 from tailrace.batch.ragged import Ragged
 from tailrace.batch.tensors import Bytes
 from tailrace.errors import FormatError
@@ -141,7 +141,7 @@ def from_bytes(data: Any, what: str = "these bytes as a batch") -> Parts:
 
 
 def _checksum(pieces: Sequence[bytes | memoryview]) -> int:
-    """A CRC-32 in which each whole 4 KiB of a piece stands as the sum of its words, at the speed of memory."""
+    """A CRC-32 in which each whole 4 KiB of a piece stands as the sum of its words: as fast as memory."""
     checksum = 0
     for piece in pieces:
         whole = len(piece) - len(piece) % 4096
@@ -190,8 +190,7 @@ def _describe_cells(cells: list[Any], buffers: list[Bytes] | None) -> _Cells:
     writer = Writer(buffers, shared)
     rows = None
     addresses = np.fromiter(map(id, cells), np.int64, len(cells))
-    ordered = np.sort(addresses)
-    if (ordered[1:] == ordered[:-1]).any():
+    if has_repeats(addresses):
         _, firsts, which = np.unique(addresses, return_index=True, return_inverse=True)
         kept = np.sort(firsts)  # in the order of the rows, so that the output does not depend on addresses
         rows = _describe_ints(np.searchsorted(kept, firsts)[which], writer)

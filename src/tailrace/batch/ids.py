@@ -10,7 +10,7 @@ from typing import Any, overload
 import numpy as np
 import torch
 
-from tailrace.batch.indices import Ints, offsets_of
+from tailrace.batch.indices import Ints, has_repeats, offsets_of
 from tailrace.batch.ragged import Ragged
 from tailrace.batch.tensors import from_raw, windows
 from tailrace.errors import InputError
@@ -66,33 +66,32 @@ class Ids(Sequence[str]):
 
     def checked(self) -> "Ids":
         """Refuse repeated ids. Strings are made only for a few rows, or where two hashes meet."""
-        if len(self) < 256 or self._hashes_meet():
+        if len(self) < 256 or has_repeats(self._hashes()):
             ids = list(self)
             if len(set(ids)) < len(ids):
                 repeated = [id for id, count in Counter(ids).items() if count > 1]
                 raise InputError(f"ids must be unique, but these repeat: {some(repeated)}")
         return self
 
-    def _hashes_meet(self) -> bool:
+    def _hashes(self) -> Ints:
         starts, sizes = self.packed.offsets[:-1], self.packed.lengths
         words = windows(
             np.concatenate([self.packed.values.numpy(), np.zeros(_HASHED_BYTES, np.uint8)]), "<u8"
         )
         masks = np.array([256**size - 1 for size in range(9)], np.uint64)
         hashes = sizes.astype(np.uint64)
-        for at in range(0, min(sizes.max(), _HASHED_BYTES), 8):
+        for at in range(0, min(sizes.max(initial=0), _HASHED_BYTES), 8):
             hashes *= np.uint64(0x9E3779B97F4A7C15)
             hashes ^= hashes >> np.uint64(32)
             hashes ^= words[starts + at] & masks.take(sizes - at, mode="clip")
-        hashes.sort()
-        return bool((hashes[1:] == hashes[:-1]).any())
+        return hashes.view(np.int64)
 
     def take(self, rows: Ints) -> "Ids":
         """The ids of `rows`. The copies of a row that is taken several times are `id#0`, `id#1` and so on."""
         taken = Ids(self.packed._take(rows))
-        ordered = np.sort(rows)
-        if not (ordered[1:] == ordered[:-1]).any():
+        if not has_repeats(rows):
             return taken
+        ordered = np.sort(rows)
         firsts = np.searchsorted(ordered, rows)
         copies = np.argsort(np.argsort(rows, kind="stable")) - firsts
         alone = np.searchsorted(ordered, rows, side="right") - firsts == 1
@@ -102,8 +101,13 @@ class Ids(Sequence[str]):
         except InputError:  # another row has a copy's name already; numbering every row cannot clash
             return Ids.of([f"{id}#{copy}" for id, copy, _ in names])
 
-    def rows_of(self, wanted: "Ids") -> list[int]:
+    def rows_of(self, wanted: "Ids") -> Ints:
         """Where each of `wanted` is. Both must have the same ids, in any order."""
+        if len(self) == len(wanted):
+            guess = np.empty(len(self), np.int64)
+            guess[wanted._hashes().argsort()] = self._hashes().argsort()
+            if self.packed._take(guess).equals(wanted.packed):
+                return guess
         rows = dict(zip(self, range(len(self)), strict=True))
         found = [rows.pop(id, -1) for id in wanted]
         if rows or -1 in found:
@@ -111,7 +115,7 @@ class Ids(Sequence[str]):
             sides = (("first", missing), ("second", list(rows)))
             odd = "; ".join(f"only the {side} has {some(ids)}" for side, ids in sides if ids)
             raise InputError(f"joined batches must have the same ids, but {odd}")
-        return found
+        return np.array(found, np.int64)
 
     def __len__(self) -> int:
         return len(self.packed)

@@ -58,6 +58,11 @@ def is_one_index(key: Any) -> bool:
     return isinstance(key, int) or getattr(key, "ndim", None) == 0
 
 
+def has_repeats(numbers: Ints) -> bool:
+    ordered = np.sort(numbers)
+    return bool((ordered[1:] == ordered[:-1]).any())
+
+
 def offsets_of(lengths: Ints) -> Ints:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])

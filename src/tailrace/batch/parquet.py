@@ -1,4 +1,4 @@
-"""The Parquet format: an ordinary table for pandas and `datasets`, whose metadata makes reading it back exact."""
+"""The Parquet format: an ordinary table for pandas and `datasets`, with metadata to read it back exactly."""
 
 import math
 from typing import Any, BinaryIO, Literal
@@ -21,6 +21,8 @@ _KEY = b"tailrace"
 _GROUP_BYTES = 256 << 20
 _SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string(), bytes: pa.binary()}
 _NATIVE_DEPTH = 8
+# These are widened and narrowed as bits, since a cast would change a NaN's.
+_UPPER_HALF_OF = {torch.bfloat16: torch.float32, torch.float8_e5m2: torch.float16}
 
 
 class _Column(msgspec.Struct, omit_defaults=True):
@@ -146,11 +148,13 @@ def _is_list(array: Any) -> bool:
 
 
 def _stored_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype itself if Parquet has it, else float32 for narrow floats, parts for complex, bytes for others."""
+    """The dtype itself if Parquet has it; else a wider float, the parts of a complex number, or bytes."""
     if dtype.is_complex:
         return dtype.to_real()
     if tensors.is_integral(dtype) or dtype in (torch.float16, torch.float64):
         return dtype
+    if dtype in _UPPER_HALF_OF:
+        return _UPPER_HALF_OF[dtype]
     return torch.float32 if tensors.has_nan(dtype) else torch.uint8
 
 
@@ -158,6 +162,10 @@ def _to_numbers(tensor: Tensor) -> np.ndarray[Any, Any]:
     if tensor.is_meta:
         raise InputError("a tensor on the meta device has no data")
     stored = _stored_dtype(tensor.dtype)
+    if tensor.dtype in _UPPER_HALF_OF:
+        wide = tensors.to_raw(tensor).view(f"u{tensor.itemsize}").astype(f"u{stored.itemsize}")
+        wide <<= 8 * tensor.itemsize
+        return wide.view(tensors.dtype_name(stored)).reshape(tensor.shape)
     if stored.itemsize > tensor.itemsize:
         return tensor.to(stored).numpy(force=True)
     parts = [tensor.itemsize // stored.itemsize] if stored != tensor.dtype else []
@@ -168,8 +176,8 @@ def _from_numbers(numbers: np.ndarray[Any, Any], dtype: torch.dtype, shape: list
     stored = _stored_dtype(dtype)
     if numbers.dtype != tensors.dtype_name(stored):
         raise FormatError(f"{dtype} is stored as {stored}, not as {numbers.dtype}")
-    if dtype == torch.bfloat16:  # the upper half of a float32; a cast would change a NaN's bits
-        numbers = numbers.view(np.uint16)[1::2]
+    if dtype in _UPPER_HALF_OF:
+        numbers = numbers.view(f"u{dtype.itemsize}")[1::2]
     elif stored.itemsize > dtype.itemsize:
         return torch.tensor(numbers).to(dtype).reshape(shape)
     if numbers.nbytes != math.prod(shape) * dtype.itemsize:

@@ -27,7 +27,7 @@ def rows(steps: list[Ints]) -> Ints:
 def collect(
     outputs: Any, plan: "Plan", rank: int | None, lengths: Any, batch: type
 ) -> tuple[list[Any], Ints]:
-    """The outputs as parts with a row for each row, and the order that undoes the plan once they are joined."""
+    """The outputs, each with its step's rows, and the order that undoes the plan once they are joined."""
     ranks = _ranks(plan, rank)
     outputs = outputs if rank is None else [outputs]
     wanted = [len(plan.indices[number]) for number in ranks]

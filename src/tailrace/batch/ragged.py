@@ -26,8 +26,8 @@ from tailrace.errors import InputError, whole_number
 class Ragged:
     """Row i is `values[offsets[i] : offsets[i + 1]]`.
 
-    Where the constructor's `values` is itself a Ragged, the offsets count its rows, and each new row is a list
-    of sequences. `values`, `offsets` and `lengths` count elements all the same.
+    Where the constructor's `values` is itself a Ragged, the offsets count its rows, and each new row is a
+    list of sequences. `values`, `offsets` and `lengths` count elements all the same.
     """
 
     __slots__ = ("_inner", "_offsets", "_values")
@@ -152,7 +152,7 @@ class Ragged:
         if is_one_index(key):
             row = as_row(key, len(self))
             values = self._values[self._offsets[row] : self._offsets[row + 1]]
-            return values if self._inner is None else list(values.split(self._inner[row].tolist()))
+            return values if self._inner is None else list(values.split_with_sizes(self._inner[row].tolist()))
         if isinstance(key, slice) and key.step in (None, 1):
             start, stop, _ = key.indices(len(self))
             return self._slice(start, max(start, stop))
@@ -193,7 +193,7 @@ class Ragged:
     def to_padded(
         self, *, side: Literal["left", "right"] = "right", value: float = 0, length: int | None = None
     ) -> tuple[Tensor, Tensor]:
-        """A tensor of shape [rows, length, ...] padded with `value` on `side`, and the mask of what is real."""
+        """A tensor [rows, length, ...] padded with `value` on `side`, and the mask of what is real."""
         self._need_flat("to_padded")
         if side not in ("left", "right"):
             raise InputError(f"side must be 'left' or 'right', not {side!r}")
@@ -204,11 +204,9 @@ class Ragged:
         # Each place reads its own value, or the padding, which follows the values.
         places = np.full(len(self) * length, len(self._values))
         places[spread(starts, lengths)] = np.arange(len(self._values))
-        trailing = self._values.shape[1:]
-        padding = torch.full((1, *trailing), value, dtype=self.dtype, device=self.device)
-        padded = tensors.take(tensors.concat([self._values, padding]), places)
+        padded = tensors.take(tensors.concat([self._values, tensors.padding(self._values, value)]), places)
         mask = torch.from_numpy(places < len(self._values)).to(self.device)
-        return padded.view(len(self), length, *trailing), mask.view(len(self), length)
+        return padded.view(len(self), length, *padded.shape[1:]), mask.view(len(self), length)
 
     def tolist(self) -> list[Any]:
         """The rows as Python lists."""
@@ -229,6 +227,9 @@ class Ragged:
 
     def __repr__(self) -> str:
         return f"Ragged({len(self):,} rows, {self._summary()})"
+
+    def __copy__(self) -> "Ragged":
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Ragged._new, (tensors.Pickled(self._values), self._offsets, self._inner)
@@ -251,7 +252,7 @@ class Ragged:
         if len(edges) == 1:
             return []
         # One split, not many slices: the backward pass of each slice would fill a whole gradient.
-        pieces = self._values.split(np.diff(self._offsets[edges]).tolist())
+        pieces = self._values.split_with_sizes(np.diff(self._offsets[edges]).tolist())
         inners = [None] * len(pieces) if self._inner is None else self._inner._split(edges)
         return [
             self._new(values, self._offsets[start : stop + 1] - self._offsets[start], inner)

@@ -7,7 +7,7 @@ several times cheaper than torch's. Tensors on another device, or that need a gr
 import math
 import reprlib
 from collections.abc import Sequence
-from itertools import pairwise
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,8 +22,8 @@ from tailrace.errors import InputError
 Bytes = NDArray[np.uint8]
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_LONG_SPAN = 2048  # bytes from which a Python step for each span costs less than copying it twice
-_FEW_SPANS = 512  # below this, sorting spans by size costs more than it saves
+_SHORT_SPAN = 1024  # mean bytes below which a Python step for each span costs more than copying it twice
+_FEW_SPANS = 64
 _BLOCK = 1 << 18  # bytes moved at once, so that the intermediate copy stays in the cache
 
 
@@ -103,6 +103,20 @@ def is_integral(dtype: torch.dtype) -> bool:
     return dtype_name(dtype).removeprefix("u") in ("bool", "int8", "int16", "int32", "int64")
 
 
+def padding(like: Tensor, value: float) -> Tensor:
+    """One row of `value`."""
+    shape = (1, *like.shape[1:])
+    if value == 0:  # torch cannot fill its rarer dtypes, but their bits can be zero
+        return from_raw(np.zeros(math.prod(shape) * like.itemsize, np.uint8), like.dtype, shape).to(
+            like.device
+        )
+    with suppress(RuntimeError, TypeError, OverflowError):
+        scalar = torch.full((), value, dtype=like.dtype, device="cpu")
+        if not is_integral(like.dtype) or scalar.item() == value:
+            return scalar.to(like.device).expand(shape)
+    raise InputError(f"{dtype_name(like.dtype)} cannot hold the padding value {value!r}")
+
+
 def concat(tensors: Sequence[Tensor]) -> Tensor:
     first = tensors[0]
     for tensor in tensors:
@@ -138,30 +152,24 @@ def _moves_as_bytes(tensor: Tensor) -> bool:
 
 
 def _gather(source: Bytes, starts: Ints, sizes: Ints) -> Bytes:
-    places = offsets_of(sizes)
-    target = np.empty(places[-1], np.uint8)
-    places = places[:-1]
-    short = sizes < _LONG_SPAN
-    if np.count_nonzero(short) >= _FEW_SPANS:
-        _copy_by_size(target, places, source, starts, np.where(short, sizes, 0))
-        places, starts, sizes = places[~short], starts[~short], sizes[~short]
-    write, read = target.data, source.data
+    offsets = offsets_of(sizes)
+    places, total = offsets[:-1], int(offsets[-1])
+    short = len(sizes) > _FEW_SPANS and 0 < total < _SHORT_SPAN * len(sizes)
+    width = min(int(sizes.max()), 3 * total // len(sizes) + 1) if short else 0
+    target = np.empty(total + width, np.uint8)
+    if short:
+        # Copy `width` bytes for every span, as one item of an array. numpy assigns items in order, so what a
+        # span writes beyond its end is overwritten by those that follow.
+        write, read = windows(target, f"V{width}"), windows(source, f"V{width}")
+        inside, step = np.minimum(starts, len(read) - 1), _BLOCK // width
+        for at in range(0, len(sizes), step):
+            write[places[at : at + step]] = read[inside[at : at + step]]
+        left = np.flatnonzero((sizes > width) | (starts != inside))
+        places, starts, sizes = places[left], starts[left], sizes[left]
+    into, out_of = target.data, source.data
     for place, start, size in zip(places.tolist(), starts.tolist(), sizes.tolist(), strict=True):
-        write[place : place + size] = read[start : start + size]
-    return target
-
-
-def _copy_by_size(target: Bytes, places: Ints, source: Bytes, starts: Ints, sizes: Ints) -> None:
-    """Copy all spans of one size at once, as items of an array that has an item starting at every byte."""
-    order = np.argsort(sizes.astype(np.uint16), kind="stable")
-    places, starts, sizes = places[order], starts[order], sizes[order]
-    edges = np.flatnonzero(np.diff(sizes, prepend=0, append=0))
-    for first, last in pairwise(edges.tolist()):
-        size = int(sizes[first])
-        write, read = windows(target, f"V{size}"), windows(source, f"V{size}")
-        for at in range(first, last, _BLOCK // size):
-            block = slice(at, min(at + _BLOCK // size, last))
-            write[places[block]] = read[starts[block]]
+        into[place : place + size] = out_of[start : start + size]
+    return target[:total]
 
 
 def windows(raw: Bytes, dtype: str) -> NDArray[Any]:
