@@ -52,7 +52,7 @@ SUPPORTED = {
 REFUSED = {
     "bloom": (SMALL, "attention cannot be replaced"),
     "falcon": ({**SMALL, "alibi": True}, "ALiBi"),
-    "mamba": (SMALL, "recurrent|layers of type"),
+    "recurrent_gemma": ({**LIKE_LLAMA, "num_hidden_layers": 3, "lru_width": 32}, "recurrent|layers of type"),
     "lfm2": ({**LIKE_LLAMA, "layer_types": ["conv", "full_attention"]}, "layers of type conv"),
     "gemma2": ({**LIKE_LLAMA, "head_dim": 8}, "capped attention scores"),
     "bert": ({**SMALL, "intermediate_size": 64}, "not plainly causal"),
@@ -107,6 +107,15 @@ class Run:
             self.step()
         assert not self.batcher._cache.shelves
         return self
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """On a busy machine, threads that wait for each other make tiny models very slow."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")

@@ -164,6 +164,8 @@ def _attention(
         raise InputError("its layers do not pass arguments on to their attention")
     if attention_mask is not None or not getattr(module, "is_causal", True):
         raise InputError("its attention is not plainly causal")
+    if query.shape[2] != key.shape[2]:
+        raise InputError("some of its layers have more keys than queries")
     for option, meaning in _UNSUPPORTED.items():
         if options.get(option) is not None:
             raise InputError(f"it has {meaning}")
