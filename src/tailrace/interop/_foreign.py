@@ -1,0 +1,74 @@
+"""How ids, lists of sequences and jagged rows travel in containers that have no place for them."""
+
+import reprlib
+from collections.abc import Iterable, Sequence
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tailrace.batch import Batch, Ragged
+from tailrace.errors import InputError
+
+OURS = "tailrace."  # starts every key that an adapter adds
+ID = OURS + "id"
+SEQUENCES = OURS + "sequences."
+
+
+def peer(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        raise ModuleNotFoundError(f"this adapter needs {name}: pip install {name}", name=name) from None
+
+
+def check_exportable(batch: Batch) -> None:
+    if not isinstance(batch, Batch):
+        raise InputError(f"a Batch is needed, not {reprlib.repr(batch)}")
+    if taken := [key for key in (*batch.columns, *batch.info) if str(key).startswith(OURS)]:
+        raise InputError(f"names that start with {OURS!r} are the adapters' own: rename {taken}")
+
+
+def as_batch(columns: dict[str, Any], ids: Iterable[str] | None, info: dict[str, Any], rows: int) -> Batch:
+    """Rows that the framework has repeated are named as `Batch.take` names copies."""
+    if ids is None:
+        return Batch(columns, ids=Batch({"row": range(rows)}).ids, info=info)
+    numbers: dict[str, int] = {}
+    copies = [numbers.setdefault(id, len(numbers)) for id in ids]
+    return Batch(columns, ids=Batch(ids=list(numbers)).take(copies).ids, info=info)
+
+
+def sequence_lengths(ragged: Ragged) -> list[list[int]]:
+    counts = ragged.counts
+    if counts is None:
+        return [[length] for length in ragged.lengths.tolist()]
+    return Ragged.from_lengths(ragged.sequences.lengths, counts).tolist()
+
+
+def from_sequence_lengths(values: Tensor, lengths: Sequence[Sequence[int]]) -> Ragged:
+    sequences = Ragged.from_lengths(values, [length for row in lengths for length in row])
+    return Ragged.from_lengths(sequences, [len(row) for row in lengths])
+
+
+def to_jagged(ragged: Ragged, dim: int, known: dict[Any, Tensor]) -> Tensor:
+    """torch combines jagged tensors only if they have the very same offsets, so `known` keeps those."""
+    key = ragged.offsets.tobytes(), ragged.device
+    if key not in known:
+        known[key] = torch.tensor(ragged.offsets, device=ragged.device)
+    values = ragged.values.movedim(0, dim - 1).contiguous()
+    return torch.nested.nested_tensor_from_jagged(values, known[key], jagged_dim=dim)
+
+
+def from_jagged(nested: Any) -> tuple[Ragged, int]:
+    """The rows, with their ragged dimension first, and which dimension of `nested` that was."""
+    if nested.layout != torch.jagged:
+        return Ragged.from_list(nested.unbind()), 1
+    dim = nested._ragged_idx  # verl sets this by hand, and the shape does not follow
+    values, offsets = nested.values().movedim(dim - 1, 0), nested.offsets()
+    if nested.lengths() is None:
+        return Ragged(values[offsets[0] : offsets[-1]], offsets - offsets[0]), dim
+    spans = zip(offsets.tolist(), nested.lengths().tolist(), strict=False)
+    return Ragged.from_list(values[start : start + length] for start, length in spans), dim
