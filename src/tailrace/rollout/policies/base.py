@@ -56,9 +56,11 @@ class Waiting:
 
     def pop(self) -> Sample:
         """Remove the sample that `peek` has just shown."""
-        job = next(iter(self._heaps))
-        heap = self._heaps[job] = self._heaps.pop(job)
-        return heapq.heappop(heap)[2]
+        return heapq.heappop(next(iter(self._heaps.values())))[2]
+
+    def pass_turn(self, job: Any) -> None:
+        if job in self._heaps:
+            self._heaps[job] = self._heaps.pop(job)
 
 
 class Lightest:
