@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tailrace.batch import cells, formats, tensors
-from tailrace.batch.columns import Column, Parts, concat
+from tailrace.batch.columns import Column, Parts, concat, nbytes
 from tailrace.batch.ids import Ids
 from tailrace.batch.indices import Ints, offsets_of
 from tailrace.batch.ragged import Ragged
@@ -51,12 +51,15 @@ def write(parts: Parts, file: BinaryIO) -> None:
     with cells.writing("info"):
         metadata = _Metadata(formats.VERSION, described, cells.Writer().cell(parts.info))
     table = pa.table(arrays, metadata={_KEY: msgspec.json.encode(metadata)})
+    # Room for every distinct cell, so that a large one that rows share is written once. With more, columns
+    # of floats would be hashed to their end.
+    dictionary = 2 * nbytes([column for column in parts.columns.values() if isinstance(column, list)])
     pq.write_table(
         table,
         file,
         compression="zstd",
         row_group_size=max(1, len(table) * _GROUP_BYTES // max(table.nbytes, _GROUP_BYTES)),
-        dictionary_pagesize_limit=2 * _GROUP_BYTES,  # so that a large cell that rows share is written once
+        dictionary_pagesize_limit=min(max(dictionary, 1 << 20), 2 * _GROUP_BYTES),
         write_page_checksum=True,
     )
 

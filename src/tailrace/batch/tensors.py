@@ -167,8 +167,9 @@ def _gather(source: Bytes, starts: Ints, sizes: Ints) -> Bytes:
         left = np.flatnonzero((sizes > width) | (starts != inside))
         places, starts, sizes = places[left], starts[left], sizes[left]
     into, out_of = target.data, source.data
-    for place, start, size in zip(places.tolist(), starts.tolist(), sizes.tolist(), strict=True):
-        into[place : place + size] = out_of[start : start + size]
+    edges = (edge.tolist() for edge in (places, places + sizes, starts, starts + sizes))
+    for place, end, start, stop in zip(*edges, strict=True):
+        into[place:end] = out_of[start:stop]
     return target[:total]
 
 
