@@ -1,0 +1,39 @@
+"""Reading a run folder, without its lock and without torch."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tailrace.errors import FormatError
+from tailrace.runs import journal, layout
+from tailrace.runs.journal import Entry
+
+
+class RunReader:
+    """What a run has recorded so far. Another process may be writing it; memory holds one batch at a time."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.settings = layout.read_settings(self.path)
+
+    def entries(self) -> Iterator[Entry]:
+        return (entry for entry, _ in journal.read(self.path))
+
+    def shards(self, columns: Sequence[str] | None = None) -> Iterator[Any]:
+        """A `pyarrow.Table` for each batch that has rows, with those of `columns` that the run has."""
+        return (self.shard(entry.number, columns) for entry in self.entries() if entry.rows)
+
+    def shard(self, number: int, columns: Sequence[str] | None = None) -> Any:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        path = layout.samples_of(self.path) / layout.shard_name(number)
+        try:
+            with path.open("rb") as file:
+                source = pq.ParquetFile(file, page_checksum_verification=True)
+                names = source.schema_arrow.names
+                chosen = None if columns is None else [name for name in columns if name in names]
+                return source.read(chosen, use_threads=False)
+        except (OSError, pa.ArrowException) as error:
+            raise FormatError(f"cannot read {path}: {error}") from None

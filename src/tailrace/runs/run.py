@@ -1,0 +1,206 @@
+"""Writing a run folder.
+
+A batch is added in three steps: its shard is drafted, its entry is appended to the journal, and the shard is renamed
+into `samples`. The rename commits both, so pandas and the journal agree at every moment.
+"""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from threading import Lock
+from typing import TYPE_CHECKING, Any, Self
+
+import msgspec
+
+from tailrace.errors import FormatError, InputError
+from tailrace.runs import journal, layout
+from tailrace.runs.journal import Entry, Load
+
+if TYPE_CHECKING:
+    from tailrace.batch import Batch
+
+
+class Run:
+    """A folder that records batches as they come, and goes on where it stopped when it is opened again.
+
+    `settings` is plain JSON that says what is run. A folder that holds batches of other settings is refused.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, settings: Mapping[str, Any] | None = None) -> None:
+        if not isinstance(settings, Mapping | None):
+            raise InputError(f"settings must be a dict, not {settings!r:.80}")
+        wanted = journal.plain_json("settings", dict(settings or {}))
+        self.path = Path(path)
+        self._folder = self.path.absolute()
+        self._lock = Lock()
+        self._size = self._batches = 0
+        self._last: Entry | None = None
+        self._state: Any = None
+        try:
+            self._check_folder()
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._journal = (self._folder / layout.JOURNAL).open("ab", buffering=0)
+        except OSError as error:
+            raise InputError(f"cannot write to {self.path}: {error.strerror}") from None
+        try:
+            self._take(wanted)
+        except BaseException:
+            self._journal.close()
+            raise
+        self._sitting = 0 if self._last is None else self._last.sitting + 1
+        self._origin = 0.0 if self._last is None else self._last.end
+        self._time = 0.0  # the latest on the rollout's own clock
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def state(self) -> Any:
+        """The last state that was recorded, or None."""
+        return journal.plain_json("state", self._state)
+
+    @property
+    def batches(self) -> int:
+        """How many the folder holds."""
+        return self._batches
+
+    def add(
+        self,
+        batch: "Batch",
+        *,
+        metrics: Mapping[str, Any],
+        loads: Iterable[Load] = (),
+        failures: Mapping[int, str] | None = None,
+        state: Any = None,
+        tokenizer: Any = None,
+    ) -> None:
+        """Record a batch with all that is given, or on an error none of it.
+
+        `state` is plain JSON to resume from. With a `tokenizer`, the samples get the decoded `response`.
+        """
+        from tailrace.runs import shards
+
+        numbers, changes = journal.checked_metrics(metrics), journal.checked_loads(loads)
+        reasons, state = journal.checked_failures(failures or {}), journal.plain_json("state", state)
+        samples = shards.samples(batch, tokenizer)
+        with self._lock:
+            if self._journal.closed:
+                raise InputError(f"the run in {self.path} is closed")
+            entry = self._entry(len(samples), numbers, changes, reasons, state)
+            line = journal.to_line(entry)
+            name = layout.shard_name(entry.number)
+            draft, shard = self._folder / layout.DRAFTS / name, self._folder / layout.SAMPLES / name
+            self._tidy()
+            try:
+                if entry.rows:
+                    shards.draft(samples, draft, self._folder)
+                self._append(line)
+                if entry.rows:
+                    draft.replace(shard)
+                    layout.sync(shard.parent)
+                    shutil.rmtree(draft.parent, ignore_errors=True)
+            except BaseException:
+                with suppress(OSError):  # the next add or opening tries again
+                    self._tidy()
+                raise
+            self._note(entry, self._size + len(line))
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._journal.closed:
+                fcntl.flock(self._journal, fcntl.LOCK_UN)  # a forked child would keep it otherwise
+                self._journal.close()
+
+    def _check_folder(self) -> None:
+        """Refuse what is not ours before anything is made in it."""
+        folder, entries = self._folder, self._folder / layout.JOURNAL
+        if (folder / layout.HEADER).exists():
+            layout.read_settings(self.path)
+            if not entries.exists():
+                raise FormatError(f"{self.path} is damaged: it has no {layout.JOURNAL}")
+        elif folder.exists():
+            # A first opening that was cut short leaves an empty journal, and perhaps a draft.
+            ours = (
+                {layout.JOURNAL, layout.DRAFTS} if entries.exists() and not entries.stat().st_size else set()
+            )
+            if others := sorted({path.name for path in folder.iterdir()} - ours):
+                raise InputError(f"{self.path} is not empty, and not a run folder: it holds {others[0]!r}")
+
+    def _take(self, settings: dict[str, Any]) -> None:
+        try:
+            fcntl.flock(self._journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"{self.path} is being written by another process, or another Run") from None
+        held = layout.read_settings(self.path) if (self._folder / layout.HEADER).exists() else None
+        known = set()
+        for entry, size in journal.read(self.path):
+            self._note(entry, size)
+            known.add(layout.shard_name(entry.number))
+        found = {path.name for path in layout.samples_of(self._folder).glob("[!._]*.parquet")}
+        if strays := sorted(found - known):
+            raise FormatError(
+                f"{self.path} is damaged: the journal has no entry for {layout.SAMPLES}/{strays[0]}"
+            )
+        if self._batches and held != settings:
+            raise InputError(
+                f"{self.path} holds a run with other settings: {_differences(held or {}, settings)}"
+            )
+        if held != settings:
+            (self._folder / layout.DRAFTS).mkdir(exist_ok=True)
+            layout.write_settings(self._folder, settings)
+        self._tidy()
+
+    def _tidy(self) -> None:
+        """Undo an unfinished add. Its shard goes first, so that there is never one without an entry."""
+        samples, drafts = self._folder / layout.SAMPLES, self._folder / layout.DRAFTS
+        if layout.samples_of(self._folder) != samples:
+            (self._folder / layout.WIDENED).rename(samples)
+        (samples / layout.shard_name(self._batches)).unlink(missing_ok=True)
+        self._journal.truncate(self._size)
+        shutil.rmtree(drafts, ignore_errors=True)
+        samples.mkdir(exist_ok=True)
+
+    def _append(self, line: bytes) -> None:
+        rest = memoryview(line)
+        while rest:
+            rest = rest[self._journal.write(rest) :]
+        os.fsync(self._journal.fileno())
+
+    def _note(self, entry: Entry, size: int) -> None:
+        state = self._state if entry.state is None else entry.state
+        self._last, self._size, self._batches, self._state = entry, size, entry.number + 1, state
+
+    def _entry(
+        self, rows: int, metrics: dict[str, float], loads: list[Load], failures: dict[int, str], state: Any
+    ) -> Entry:
+        end = 0.0 if self._last is None else self._last.end
+        if "time" in metrics:
+            if metrics["time"] < self._time:  # a new Rollout has taken over
+                self._sitting, self._origin = self._sitting + 1, end
+            self._time = metrics["time"]
+            metrics = {**metrics, "time": self._origin + self._time}
+        loads = [(round(self._origin + time, 6), engine, running) for time, engine, running in loads]
+        return Entry(
+            number=self._batches,
+            rows=rows,
+            sitting=self._sitting,
+            end=max(end, metrics.get("time", 0.0), *(time for time, _, _ in loads)),
+            metrics=metrics,
+            failures=failures,
+            state=state,
+            loads_json=msgspec.Raw(msgspec.json.encode(loads)),
+        )
+
+
+def _differences(held: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
+    def shown(settings: Mapping[str, Any], key: str) -> str:
+        return f"{settings[key]!r:.80}" if key in settings else "unset"
+
+    keys = [key for key in {**held, **wanted} if held.get(key, ...) != wanted.get(key, ...)]
+    return "; ".join(f"{key} is {shown(held, key)} there and {shown(wanted, key)} here" for key in keys)

@@ -1,0 +1,136 @@
+"""Shards that all have one schema, since pandas and `datasets` take it from the first file and force it on the rest.
+
+A batch that does not fit widens the schema, and the earlier shards are written again. A column that a batch lacks is
+null there; one whose type varies becomes JSON text, as it does within one batch. `Batch.load` still reads each shard.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tailrace.batch import Batch, cells
+from tailrace.errors import FormatError, InputError
+from tailrace.rollout.call import beside
+from tailrace.runs import layout
+
+_KEY = b"tailrace"  # of the metadata that `Batch.save` writes
+
+
+class _Type(NamedTuple):
+    arrow: Any
+    is_json: bool
+
+
+_ABSENT = _Type(pa.null(), False)
+_JSON = _Type(pa.string(), True)
+
+
+def samples(batch: Batch, tokenizer: Any) -> Batch:
+    """The rows to store. `id` and `response` are the folder's names, so a prompt's own move aside."""
+    if not isinstance(batch, Batch):
+        raise InputError(f"batch must be a Batch, not {batch!r:.80}")
+    columns = beside({"id": None, "response": None}, {name: batch[name] for name in batch.columns})
+    del columns["id"], columns["response"]
+    if tokenizer is not None and len(batch):
+        if "response_ids" not in columns:
+            raise InputError(
+                f"a tokenizer needs the column 'response_ids', and the batch has {list(columns)}"
+            )
+        responses = columns["response_ids"]
+        texts = [tokenizer.decode(responses[row], skip_special_tokens=True) for row in range(len(batch))]
+        columns = {"response": texts, **columns}
+    return Batch(columns, ids=batch.ids, info=batch.info)
+
+
+def draft(batch: Batch, path: Path, folder: Path) -> None:
+    """Write a shard to `path`, and see that it and those of the run in `folder` have one schema."""
+    batch.save(path)
+    first = next((folder / layout.SAMPLES).glob("[0-9]*.parquet"), None)
+    if first is None:
+        return
+    old, new = _types(first), _types(path)
+    merged = {name: _merge(old.get(name, _ABSENT), new.get(name, _ABSENT)) for name in {**old, **new}}
+    if list(merged.items()) != list(new.items()):
+        _rewrite(path, path, merged)
+    if merged != old:
+        _widen(folder, merged)
+
+
+def _widen(folder: Path, types: Mapping[str, _Type]) -> None:
+    """Replace all shards at once, so that no reader meets two schemas."""
+    current, widened = folder / layout.SAMPLES, folder / layout.WIDENED
+    widened.mkdir()
+    for path in current.iterdir():
+        if path.match("[0-9]*.parquet"):
+            _rewrite(path, widened / path.name, types)
+        else:  # somebody's own
+            (widened / path.name).hardlink_to(path)
+    layout.sync(widened)
+    current.rename(widened.with_name("replaced"))
+    widened.rename(current)
+    layout.sync(folder)
+
+
+def _types(path: Path) -> dict[str, _Type]:
+    with cells.reading(str(path)), path.open("rb") as file:
+        schema = pq.read_schema(file)
+        described = msgspec.json.decode(schema.metadata[_KEY])["columns"]
+        return {
+            one["name"]: _Type(schema.field(one["name"]).type, one["kind"] == "json") for one in described
+        }
+
+
+def _merge(one: _Type, other: _Type) -> _Type:
+    common = None if one.is_json or other.is_json else _common(one.arrow, other.arrow)
+    return _JSON if common is None else _Type(common, False)
+
+
+def _common(one: Any, other: Any) -> Any:
+    """The Arrow type that holds the values of both as they are, or None."""
+    if one == other or pa.types.is_null(other):
+        return one
+    if pa.types.is_null(one):
+        return other
+    for is_kind, widest in ((pa.types.is_floating, pa.float64()), (pa.types.is_signed_integer, pa.int64())):
+        if is_kind(one) and is_kind(other):
+            return widest
+    if all(isinstance(kind, pa.ListType | pa.LargeListType) for kind in (one, other)):
+        item = _common(one.value_type, other.value_type)
+        build = pa.list_ if pa.types.is_list(one) and pa.types.is_list(other) else pa.large_list
+        return None if item is None else build(item)
+    if pa.types.is_struct(one) and pa.types.is_struct(other):
+        names = [field.name for field in one]
+        if names == [field.name for field in other]:
+            items = [_common(one.field(name).type, other.field(name).type) for name in names]
+            return None if any(item is None for item in items) else pa.struct(zip(names, items, strict=True))
+    return None
+
+
+def _rewrite(source: Path, target: Path, types: Mapping[str, _Type]) -> None:
+    try:
+        with source.open("rb") as file:
+            table = pq.ParquetFile(file, page_checksum_verification=True).read(use_threads=False)
+    except (OSError, pa.ArrowException) as error:
+        raise FormatError(f"cannot read {source}: {error}") from None
+    metadata = msgspec.json.decode(table.schema.metadata[_KEY])
+    described = {one["name"]: one for one in metadata["columns"]}
+    arrays, metadata["columns"] = {"id": table["id"]}, []
+    for name, wanted in types.items():
+        array = table[name] if name in described else pa.nulls(len(table))
+        description = described.get(name, {"name": name, "kind": "cells"})
+        if _Type(array.type, description["kind"] == "json") != wanted:
+            values = array.to_pylist()
+            if wanted.is_json:
+                values = [msgspec.json.encode(cells.Writer().cell(value)) for value in values]
+            array = pa.array(values, wanted.arrow)
+            description = {"name": name, "kind": "json" if wanted.is_json else "cells"}
+        arrays[name] = array
+        metadata["columns"].append(description)
+    table = pa.table(arrays, metadata={_KEY: msgspec.json.encode(metadata)})
+    with target.open("wb") as file:
+        pq.write_table(table, file, compression="zstd", write_page_checksum=True)
+    layout.sync(target)
