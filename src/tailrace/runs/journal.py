@@ -1,6 +1,7 @@
 """The journal: a line of strict JSON for each batch.
 
-A line counts once it has its newline and its shard, if it has rows, is in `samples`. Only the last may lack either.
+A line counts once it has its newline and, if the batch has rows, its shard is in `samples`. Only the last
+line may lack either.
 """
 
 import json
@@ -20,7 +21,7 @@ Load = tuple[float, int, int]  # seconds, engine, running samples
 
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True):
-    """One batch. All its times are on the run's clock, on which each sitting starts where the last one ended."""
+    """One batch. Its times are on the run's clock, where each sitting starts as the one before ends."""
 
     number: int
     rows: int

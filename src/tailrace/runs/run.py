@@ -1,7 +1,7 @@
 """Writing a run folder.
 
-A batch is added in three steps: its shard is drafted, its entry is appended to the journal, and the shard is renamed
-into `samples`. The rename commits both, so pandas and the journal agree at every moment.
+A batch is added in three steps: its shard is drafted, its entry is appended to the journal, and the shard is
+renamed into `samples`. The rename commits both, so pandas and the journal agree at every moment.
 """
 
 import fcntl

@@ -1,7 +1,8 @@
-"""Shards that all have one schema, since pandas and `datasets` take it from the first file and force it on the rest.
+"""Shards that all have one schema, since pandas and `datasets` force the first file's on the rest.
 
-A batch that does not fit widens the schema, and the earlier shards are written again. A column that a batch lacks is
-null there; one whose type varies becomes JSON text, as it does within one batch. `Batch.load` still reads each shard.
+A batch that does not fit widens the schema, and the earlier shards are written again. A column that a batch
+lacks is null there; one whose type varies becomes JSON text, as it does within one batch. `Batch.load` still
+reads each shard.
 """
 
 from collections.abc import Mapping

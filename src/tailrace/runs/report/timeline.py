@@ -1,0 +1,129 @@
+"""Each engine's load over time, averaged into a fixed number of columns and a bounded number of lanes."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tailrace.runs.reader import RunReader
+from tailrace.runs.report import charts, text
+from tailrace.runs.report.history import History
+
+COLUMNS = 600
+MAX_LANES = 32
+MAX_BOUNDARIES = 48
+IDLEST = 5
+
+Array = np.ndarray[Any, Any]
+
+
+class Lane(NamedTuple):
+    name: str
+    load: str  # SVG paths, `COLUMNS` wide and 100 high
+    idle: str
+    idle_share: float
+
+
+class Timeline(NamedTuple):
+    lanes: list[Lane]
+    engines: int
+    per_lane: int
+    peak: int  # running samples at a lane's full height
+    idlest: list[tuple[int, float]]  # engine, idle share
+    every: int  # batches from one boundary to the next
+    boundaries: list[charts.Tick]
+    restarts: list[float]
+    ticks: list[charts.Tick]
+    columns: int = COLUMNS
+
+
+class Loads(NamedTuple):
+    """Means over time, with a row for each engine and a column for each of `COLUMNS` equal spans."""
+
+    running: Array
+    idle: Array
+    peak: int
+
+
+def draw(run: RunReader, history: History, start: float, end: float, *, peak: int = 0) -> Timeline | None:
+    """None where no loads were recorded. `peak` lets two timelines share a scale."""
+    loads = measure(run, history, start, end) if end > start else None
+    if loads is None:
+        return None
+    engines, peak = len(loads.idle), max(peak, loads.peak, 1)
+    per_lane = math.ceil(engines / MAX_LANES)
+    lanes = []
+    for first in range(0, engines, per_lane):
+        last = min(first + per_lane, engines) - 1
+        running, idle = (values[first : last + 1].mean(axis=0) for values in (loads.running, loads.idle))
+        name = f"{first}\N{EN DASH}{last}" if last > first else str(first)
+        # Rounded up, so that the last few samples of a batch stay in sight.
+        heights = np.ceil((100 * running / peak).round(3))
+        lanes.append(
+            Lane(name, _area(100 - heights, 100), _area((100 * idle).round(), 0), float(idle.mean()))
+        )
+    shares = loads.idle.mean(axis=1)
+    idlest = [(int(engine), float(shares[engine])) for engine in np.argsort(-shares, kind="stable")[:IDLEST]]
+
+    def place(time: float) -> float:
+        return round(100 * (time - start) / (end - start), 2)
+
+    ends = [(number, time) for number, time in enumerate(history.ends) if start < time <= end]
+    every = max(math.ceil(len(ends) / MAX_BOUNDARIES), 1)
+    boundaries, labelled = [], -math.inf
+    for number, time in ends[every - 1 :: every]:
+        has_room = place(time) - labelled >= 1.5 + len(str(number))
+        labelled = place(time) if has_room else labelled
+        boundaries.append(charts.Tick(place(time), str(number) if has_room else ""))
+    restarts = sorted({round(place(time), 1) for time in history.restarts if start < time < end})
+    size, unit = text.time_unit(end - start)
+    ticks = charts.ticks(start / size, end / size, f" {unit}")
+    return Timeline(lanes, engines, per_lane, peak, idlest, every, boundaries, restarts, ticks)
+
+
+def measure(run: RunReader, history: History, start: float, end: float) -> Loads | None:
+    current = np.zeros(history.engines)
+    # Changes of the running samples and of being busy, each shared between the two columns that it affects.
+    changes = np.zeros((2, history.engines, COLUMNS + 2))
+    peak, recorded = 0, False
+    for loads in _arrays(run, len(history.ends)):
+        if isinstance(loads, float):
+            loads = np.array([(loads, engine, 0) for engine in np.flatnonzero(current)])
+        if not len(loads):
+            continue
+        recorded = True
+        times, engines, running = loads[np.argsort(loads[:, 1], kind="stable")].T
+        engines = engines.astype(int)
+        if (more := engines[-1] + 1 - len(current)) > 0:
+            current, changes = np.pad(current, (0, more)), np.pad(changes, ((0, 0), (0, more), (0, 0)))
+        is_first = np.diff(engines, prepend=-1) > 0
+        before = np.where(is_first, current[engines], np.roll(running, 1))
+        is_last = np.roll(is_first, -1)
+        current[engines[is_last]] = running[is_last]
+        part, column = np.modf((times.clip(start, end) - start) / (end - start) * COLUMNS)
+        for total, change in zip(
+            changes, (running - before, np.sign(running) - np.sign(before)), strict=True
+        ):
+            np.add.at(total, (engines, column.astype(int)), change * (1 - part))
+            np.add.at(total, (engines, column.astype(int) + 1), change * part)
+        peak = max(peak, int(running.max()))
+    means = changes.cumsum(axis=2)[:, :, :COLUMNS]
+    return Loads(means[0].clip(0), (1 - means[1]).clip(0, 1), peak) if recorded else None
+
+
+def _arrays(run: RunReader, batches: int) -> Iterator[Array | float]:
+    """Each batch's loads, and between two sittings the time at which every engine stopped."""
+    sitting, end = 0, 0.0
+    for entry in itertools.islice(run.entries(), batches):
+        if entry.sitting != sitting:
+            yield end
+        sitting, end = entry.sitting, entry.end
+        yield np.array(entry.loads, float)
+
+
+def _area(levels: Array, base: int) -> str:
+    """The path between a step line and the height `base`."""
+    runs = itertools.groupby(levels.astype(int).tolist())
+    return f"M0 {base}" + "".join(f"V{level}h{len(list(run))}" for level, run in runs) + f"V{base}z"
