@@ -205,7 +205,7 @@ def test_repr():
     assert "\x1b" not in repr(Batch({"\x1b[2J": ["\x1b"]}, info={"\x1b": 1}))
 
 
-def test_pyarrow_loads_only_for_parquet():
+def test_pyarrow_loads_only_when_needed():
     code = "import sys, tailrace; tailrace.Batch({'a': [1]}).to_bytes(); sys.exit('pyarrow' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 

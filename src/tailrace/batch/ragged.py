@@ -260,10 +260,9 @@ class Ragged:
         ]
 
     def _take(self, rows: Ints) -> "Ragged":
-        starts = self._offsets[rows]
-        lengths = self._offsets[1:][rows] - starts
+        lengths = self._offsets[1:][rows] - self._offsets[rows]
         inner = None if self._inner is None else self._inner._take(rows)
-        return self._new(tensors.take_spans(self._values, starts, lengths), offsets_of(lengths), inner)
+        return self._new(tensors.take_spans(self._values, self._offsets, rows), offsets_of(lengths), inner)
 
     def _merge(self, count: int) -> "Ragged":
         inner = None if self._inner is None else self._inner._merge(count)
@@ -281,7 +280,9 @@ class Ragged:
 
         first = resolve(0 if start is None else start)
         kept = np.maximum(resolve(lengths if stop is None else stop) - first, 0)
-        return self._new(tensors.take_spans(self._values, self._offsets[:-1] + first, kept), offsets_of(kept))
+        starts = self._offsets[:-1] + first
+        edges = np.stack([starts, starts + kept], axis=1).ravel()
+        return self._new(tensors.take_spans(self._values, edges, 2 * np.arange(len(self))), offsets_of(kept))
 
     def _need_flat(self, action: str) -> None:
         if self._inner is not None:

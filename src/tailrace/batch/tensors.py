@@ -1,7 +1,7 @@
 """Moving the rows of tensors, for every dtype.
 
-Plain CPU tensors move as bytes, through numpy: its large allocations use huge pages, which makes fresh memory
-several times cheaper than torch's. Tensors on another device, or that need a gradient, move through torch.
+Plain CPU tensors move as bytes, through numpy and Arrow, whose fresh memory is several times cheaper than
+torch's. Tensors on another device, or that need a gradient, move through torch.
 """
 
 import math
@@ -16,15 +16,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tailrace.batch.indices import Ints, offsets_of, spread
+from tailrace.batch.indices import Ints, spread
 from tailrace.errors import InputError
 
 Bytes = NDArray[np.uint8]
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_SHORT_SPAN = 1024  # mean bytes below which a Python step for each span costs more than copying it twice
-_FEW_SPANS = 64
-_BLOCK = 1 << 18  # bytes moved at once, so that the intermediate copy stays in the cache
+_FEW_SPANS = 64  # up to here, a Python step for each span costs less than a call to Arrow
 
 
 def as_tensor(what: str, value: Any) -> Tensor:
@@ -138,12 +136,12 @@ def take(tensor: Tensor, rows: Ints) -> Tensor:
     return taken if taken.dtype == tensor.dtype else taken.view(tensor.dtype)  # a view would cut the graph
 
 
-def take_spans(tensor: Tensor, starts: Ints, lengths: Ints) -> Tensor:
-    """The spans `tensor[start : start + length]`, one after another."""
+def take_spans(tensor: Tensor, edges: Ints, spans: Ints) -> Tensor:
+    """`tensor[edges[span] : edges[span + 1]]` for each of `spans`, one after another. `edges` must rise."""
     if not _moves_as_bytes(tensor):
-        return take(tensor, spread(starts, lengths))
+        return take(tensor, spread(edges[spans], edges[spans + 1] - edges[spans]))
     width = math.prod(tensor.shape[1:]) * tensor.itemsize
-    raw = _gather(to_raw(tensor), starts * width, lengths * width)
+    raw = _gather(to_raw(tensor), edges, spans, width)
     return from_raw(raw, tensor.dtype, (len(raw) // width, *tensor.shape[1:]))
 
 
@@ -151,26 +149,18 @@ def _moves_as_bytes(tensor: Tensor) -> bool:
     return tensor.is_cpu and not tensor.requires_grad and tensor.is_contiguous() and tensor.numel() > 0
 
 
-def _gather(source: Bytes, starts: Ints, sizes: Ints) -> Bytes:
-    offsets = offsets_of(sizes)
-    places, total = offsets[:-1], int(offsets[-1])
-    short = len(sizes) > _FEW_SPANS and 0 < total < _SHORT_SPAN * len(sizes)
-    width = min(int(sizes.max()), 3 * total // len(sizes) + 1) if short else 0
-    target = np.empty(total + width, np.uint8)
-    if short:
-        # Copy `width` bytes for every span, as one item of an array. numpy assigns items in order, so what a
-        # span writes beyond its end is overwritten by those that follow.
-        write, read = windows(target, f"V{width}"), windows(source, f"V{width}")
-        inside, step = np.minimum(starts, len(read) - 1), _BLOCK // width
-        for at in range(0, len(sizes), step):
-            write[places[at : at + step]] = read[inside[at : at + step]]
-        left = np.flatnonzero((sizes > width) | (starts != inside))
-        places, starts, sizes = places[left], starts[left], sizes[left]
-    into, out_of = target.data, source.data
-    edges = (edge.tolist() for edge in (places, places + sizes, starts, starts + sizes))
-    for place, end, start, stop in zip(*edges, strict=True):
-        into[place:end] = out_of[start:stop]
-    return target[:total]
+def _gather(source: Bytes, edges: Ints, spans: Ints, width: int) -> Bytes:
+    if len(spans) <= _FEW_SPANS:
+        bounds = zip((edges[spans] * width).tolist(), (edges[spans + 1] * width).tolist(), strict=True)
+        return np.concatenate([source[:0], *(source[start:stop] for start, stop in bounds)])
+    import pyarrow as pa  # slow to load, and many processes never need it
+
+    # To Arrow the spans are strings of bytes, which it takes with a memcpy each and no Python in between.
+    offsets, data, numbers = map(pa.py_buffer, (edges * width, source, np.ascontiguousarray(spans, np.int64)))
+    strings = pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, [None, offsets, data])
+    taken = strings.take(pa.Array.from_buffers(pa.int64(), len(spans), [None, numbers]))
+    size = taken.total_values_length
+    return np.frombuffer(taken.buffers()[2], np.uint8, size) if size else np.empty(0, np.uint8)
 
 
 def windows(raw: Bytes, dtype: str) -> NDArray[Any]:
