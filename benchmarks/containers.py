@@ -28,10 +28,13 @@ CONCAT, REORDER = "concat of 64 parts", "random reorder"
 SPLIT, BYTES = "balanced 8-way split", "bytes and back"
 
 
-def best_ms(call, *, repeats=9, budget=0.7):
-    """The best of `repeats` calls, or of as many as start within `budget` seconds."""
+def best_ms(call, *, repeats=9, budget=0.6):
+    """The best of `repeats` calls, or of as many as start within `budget` seconds.
+
+    There are two at least, since a virtual machine takes seconds over memory that it has never touched.
+    """
     times = []
-    while len(times) < repeats and sum(times) < budget:
+    while len(times) < 2 or (len(times) < repeats and sum(times[1:]) < budget):
         start = time.perf_counter()
         result = call()
         times.append(time.perf_counter() - start)
@@ -92,7 +95,7 @@ def dataproto_calls(work):
     parts = proto.chunk(64)
 
     def through_numpy():
-        """verl's other serializer, several times quicker than its default."""
+        """verl's serializer that skips torch.save."""
         with mock.patch.dict(os.environ, VERL_DATAPROTO_SERIALIZATION_METHOD="numpy"):
             return pickled(proto)
 
