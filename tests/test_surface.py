@@ -7,8 +7,8 @@ import tailrace as tr
 
 PUBLIC = {
     tr: "Batch DeadlineError EngineError FormatError InputError Plan Prompts Ragged Rollout RolloutError "
-    "Sampling TailraceError engines plan read_prompts",
-    tr.engines: "Costs Engine Local Request Result Specs",
+    "Run Sampling TailraceError engines plan read_prompts training",
+    tr.engines: "Costs Engine Local Request Result Simulated Specs",
 }
 
 

@@ -6,11 +6,12 @@ from tailrace import _lazy
 from tailrace.errors import DeadlineError, EngineError, FormatError, InputError, RolloutError, TailraceError
 
 if TYPE_CHECKING:
-    from tailrace import engines
+    from tailrace import engines, training
     from tailrace.balance import Plan, plan
     from tailrace.batch import Batch, Ragged
     from tailrace.prompts import Prompts, read_prompts
     from tailrace.rollout import Rollout, Sampling
+    from tailrace.runs import Run
 else:
     __getattr__ = _lazy.exports(
         __name__,
@@ -20,10 +21,12 @@ else:
             "Prompts": "prompts",
             "Ragged": "batch",
             "Rollout": "rollout",
+            "Run": "runs",
             "Sampling": "rollout",
             "engines": "engines",
             "plan": "balance",
             "read_prompts": "prompts",
+            "training": "training",
         },
     )
 
@@ -39,11 +42,13 @@ __all__ = [
     "Ragged",
     "Rollout",
     "RolloutError",
+    "Run",
     "Sampling",
     "TailraceError",
     "engines",
     "plan",
     "read_prompts",
+    "training",
 ]
 
 

@@ -1,6 +1,8 @@
 """What tailrace raises. Each error is also the builtin that a caller would expect, and pickles."""
 
+import math
 import operator
+from numbers import Real
 from typing import Any
 
 __all__ = ["DeadlineError", "EngineError", "FormatError", "InputError", "RolloutError", "TailraceError"]
@@ -48,4 +50,13 @@ def whole_number(name: str, value: Any, least: int) -> int:
         number = None
     if number is None or isinstance(value, bool) or number < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return number
+
+
+def real_number(name: str, value: Any, least: float, most: float = math.inf, *, above: bool = False) -> float:
+    """Return the argument `name` as a finite float, or refuse it. With `above`, `least` itself is too low."""
+    number = float(value) if isinstance(value, Real) else math.nan
+    if not (math.isfinite(number) and least <= number <= most) or (above and number == least):
+        bounds = f"{'above' if above else 'of at least'} {least}" + f" and at most {most}" * (most < math.inf)
+        raise InputError(f"{name} must be a finite number {bounds}, not {value!r}")
     return number

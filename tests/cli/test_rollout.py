@@ -9,8 +9,6 @@ import psutil
 import pytest
 import tiny
 
-from tailrace import cli
-
 
 @pytest.fixture
 def arguments(tmp_path, tiny_model):
@@ -27,17 +25,6 @@ def arguments(tmp_path, tiny_model):
         "--out",
         str(tmp_path / "run"),
     ]
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["tailrace", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exited:
-            cli.main()
-        return (exited.value.code or 0, *capsys.readouterr())
-
-    return run
 
 
 def test_a_prompt_file_becomes_samples_and_a_summary(run, arguments, tmp_path):

@@ -5,11 +5,13 @@ import sys
 import typer
 
 from tailrace.cli.rollout import rollout
+from tailrace.cli.simulate import simulate
 from tailrace.cli.terminal import plain
 from tailrace.errors import InputError, TailraceError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(rollout)
+app.command()(simulate)
 
 
 @app.callback()

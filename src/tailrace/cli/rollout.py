@@ -9,10 +9,10 @@ from typer import Argument, Option
 
 from tailrace.cli import summary, terminal
 from tailrace.cli.model import look_up
-from tailrace.errors import RolloutError, whole_number
+from tailrace.errors import InputError, RolloutError, whole_number
 from tailrace.prompts import read_prompts
 from tailrace.rollout import Sampling, policies
-from tailrace.runs import folder
+from tailrace.runs import Run
 
 
 def rollout(
@@ -43,7 +43,6 @@ def rollout(
     policies.choose(policy)
     sampling = Sampling(max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, top_k=top_k)
     read_prompts(prompts, prompt_column=prompt_column)  # its faults are the quickest to find
-    folder.check_free(out)
     known = look_up(model)
 
     from rich.live import Live
@@ -51,7 +50,6 @@ def rollout(
     from tailrace.batch import Batch
     from tailrace.engines import Local
     from tailrace.rollout import Rollout
-    from tailrace.rollout.call import beside
     from tailrace.rollout.sources import Source
 
     rows = list(
@@ -61,32 +59,33 @@ def rollout(
     for row in range(len(source)):
         source.prompt(row)
 
-    def save(batch: Batch) -> None:
-        responses = batch["response_ids"]
-        texts = [
-            known.tokenizer.decode(responses[row], skip_special_tokens=True) for row in range(len(batch))
-        ]
-        columns = {name: batch[name] for name in batch.columns}
-        named = beside({"id": None, "response": texts}, columns)
-        del named["id"]
-        settings = {"prompts": str(prompts), "model": model, "n": n, "seed": seed, **asdict(sampling)}
-        folder.write(out, settings, Batch(named, ids=batch.ids, info=batch.info))
-
     errors = terminal.console(stderr=True)
     pool = [Local(model, dtype=dtype) for _ in range(engines)]
-    with Rollout(pool, n=n, sampling=sampling, seed=seed, policy=policy) as run:
-        total = len(rows) * n
-        with Live(
-            get_renderable=lambda: terminal.progress(run.progress(), total), console=errors, transient=True
-        ):
-            try:
-                batch = run.generate(rows)
-            except RolloutError as error:
-                if error.finished:
-                    save(error.finished)
-                raise
-            progress = run.progress()
-    save(batch)
+    settings = {"prompts": str(prompts), "model": model, "n": n, "seed": seed, **asdict(sampling)}
+    with Run(out, settings=settings) as folder:
+        if folder.batches:
+            raise InputError(f"{out} already holds this run: choose another --out")
+
+        def save(batch: "Batch") -> None:
+            folder.add(
+                batch, metrics=run.metrics, loads=run.loads, failures=run.failures, tokenizer=known.tokenizer
+            )
+
+        with Rollout(pool, n=n, sampling=sampling, seed=seed, policy=policy) as run:
+            total = len(rows) * n
+            with Live(
+                get_renderable=lambda: terminal.progress(run.progress(), total),
+                console=errors,
+                transient=True,
+            ):
+                try:
+                    batch = run.generate(rows)
+                except RolloutError as error:
+                    if error.finished:
+                        save(error.finished)
+                    raise
+                progress = run.progress()
+        save(batch)
     figures = summary.summarize(batch, progress, ranks=ranks, micro_batch_tokens=micro_batch_tokens)
     if as_json:
         print(json.dumps(figures))

@@ -1,6 +1,5 @@
 """A file as rows of named cells."""
 
-import codecs
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tailrace.errors import InputError
+from tailrace.prompts.text import read_text
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,9 @@ def read_table(path: Path) -> Table:
 
 
 def _jsonl(path: Path) -> Table:
-    data = path.read_bytes()
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
     rows, lines = [], []
     # Not splitlines, which also splits on characters that JSON allows inside a string.
-    for number, content in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+    for number, content in enumerate(read_text(path).split("\n"), 1):
         if not content.strip():
             continue
         try:

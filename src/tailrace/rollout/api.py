@@ -1,22 +1,24 @@
 """`Rollout`: what users call, from their own threads."""
 
 import logging
+import os
 import weakref
-from collections.abc import Callable, Sequence
-from threading import RLock
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from threading import RLock, get_ident
 from typing import Any, Literal, Self
 
 from tailrace.batch import Batch
-from tailrace.errors import DeadlineError, InputError, RolloutError, whole_number
+from tailrace.errors import DeadlineError, InputError, RolloutError, real_number, whole_number
 from tailrace.rollout import policies
 from tailrace.rollout.call import Call
 from tailrace.rollout.driver import Driver
 from tailrace.rollout.engine import Engine, Sampling
 from tailrace.rollout.job import Delivery, Job
 from tailrace.rollout.loop import Loop
-from tailrace.rollout.meter import Reading
 from tailrace.rollout.records import Prompt
 from tailrace.rollout.sources import Source
+from tailrace.rollout.stream import Stream, epoch_order
 
 log = logging.getLogger("tailrace")
 
@@ -34,7 +36,9 @@ class Rollout:
         n: int = 1,
         sampling: Sampling | None = None,
         seed: int = 0,
+        max_staleness: int = 0,
         policy: str = policies.DEFAULT,
+        peak_flops: float | None = None,
     ) -> None:
         self._engines = [engines] if isinstance(engines, Engine) else list(engines)
         if not self._engines or not all(isinstance(engine, Engine) for engine in self._engines):
@@ -45,7 +49,11 @@ class Rollout:
         self._n = whole_number("n", n, 1)
         self._sampling = _checked(sampling, Sampling())
         self._seed = whole_number("seed", seed, 0)
+        self._max_staleness = whole_number("max_staleness", max_staleness, 0)
         self._policy = policy
+        self._peak = None if peak_flops is None else real_number("peak_flops", peak_flops, 0, above=True)
+        self._streaming: Call | None = None
+        self._pauser: int | None = None  # the thread that is in a `paused` block
         self._generated = 0  # groups that `generate` has issued
         self._lock = RLock()
         self._started: tuple[Loop, Driver] | None = None
@@ -55,6 +63,8 @@ class Rollout:
         """A flat account of the latest batch."""
         self.failures: dict[int, str] = {}
         """The reason for each group that failed on the way to the latest batch."""
+        self.loads: list[tuple[float, int, int]] = []
+        """(seconds, engine, running samples) at each change on the way to the latest batch."""
 
     def __enter__(self) -> Self:
         self._start()
@@ -75,6 +85,8 @@ class Rollout:
         n: int | None = None,
         sampling: Sampling | None = None,
         seed: int | None = None,
+        score: Callable[[Batch], Any] | None = None,
+        baseline: bool = False,
         on_error: Literal["raise", "skip"] = "raise",
         timeout: float | None = None,
     ) -> Batch:
@@ -98,9 +110,10 @@ class Rollout:
         job = Job(
             size=max(len(source), 1),
             total=len(source),
-            samples=n,
+            samples=n + bool(baseline),
             budget=sampling.max_new_tokens,
             context=driver.context,
+            scored=score is not None,
         )
         call = Call(
             job=job,
@@ -112,20 +125,109 @@ class Rollout:
             n=n,
             sampling=sampling,
             logprobs=driver.logprobs,
+            score=score,
+            since=loop.call(driver.reading),
         )
         try:
-            delivery, _ = self._next(call, loop.call(driver.reading), timeout)
+            batch, delivery = self._take(call, timeout)
         except DeadlineError as error:
             error.finished = loop.call(lambda: call.batch(job.finished))
             raise
         finally:
             loop.post(lambda: driver.drop(call))
-        batch = call.batch(delivery.groups)
-        if self.failures and on_error == "raise":
-            group, reason = next(iter(self.failures.items()))
-            message = f"{len(self.failures)} of {len(source)} groups failed; group {group}: {reason}"
-            raise RolloutError(message, batch, self.failures)
+        if (failures := call.failures(delivery)) and on_error == "raise":
+            group, reason = next(iter(failures.items()))
+            message = f"{len(failures)} of {len(source)} groups failed; group {group}: {reason}"
+            raise RolloutError(message, batch, failures)
         return batch
+
+    def stream(
+        self,
+        prompts: Any,
+        *,
+        groups: int,
+        epochs: int | None = 1,
+        shuffle: bool = True,
+        score: Callable[[Batch], Any] | None = None,
+        keep: Callable[[Batch], Any] | None = None,
+        baseline: bool = False,
+        max_filtered: int | None = None,
+        max_failed: float = 0.1,
+        timeout: float | None = None,
+    ) -> Stream:
+        """Batches of the next `groups` groups, in issue order, that pass `keep`. The last may be short.
+
+        `epochs=None` never ends. After a `DeadlineError` or Ctrl-C, the stream can be asked again.
+        """
+        groups = whole_number("groups", groups, 1)
+        epochs = None if epochs is None else whole_number("epochs", epochs, 1)
+        max_filtered = max(256, 10 * groups) if max_filtered is None else max_filtered
+        loop, driver = self._start()
+        source = Source(prompts, context=driver.context, vocabulary=driver.vocabulary)
+        if not len(source):
+            raise InputError("there are no prompts to stream")
+        job = Job(
+            size=groups,
+            total=None if epochs is None else epochs * len(source),
+            samples=self._n + bool(baseline),
+            budget=self._sampling.max_new_tokens,
+            context=driver.context,
+            staleness=self._max_staleness,
+            scored=score is not None or keep is not None,
+            max_filtered=whole_number("max_filtered", max_filtered, 0),
+            max_failed=real_number("max_failed", max_failed, 0, 1),
+        )
+        with self._lock:
+            first = 0
+            if (before := self._streaming) is not None:
+                loop.call(lambda: driver.drop(before))
+                first = before.first + before.settled
+            row = epoch_order(len(source), f"{self._seed} {first}" if shuffle else None)
+            call = self._streaming = Call(
+                job=job,
+                source=source,
+                prompt=lambda number: source.prompt(row(number)),
+                name="s",
+                first=first,
+                seed=(self._seed, first),
+                n=self._n,
+                sampling=self._sampling,
+                logprobs=driver.logprobs,
+                score=score,
+                keep=keep,
+                since=loop.call(driver.reading),
+            )
+
+        def take() -> Batch | None:
+            batch, delivery = self._take(call, timeout)
+            failures = call.failures(delivery)
+            if delivery.error or (failures and not delivery.counts["delivered"]):
+                cause = (
+                    delivery.error
+                    or f"no group was delivered; the first failed with: {failures[min(failures)]}"
+                )
+                counts = ", ".join(f"{count} {state}" for state, count in delivery.counts.items())
+                raise RolloutError(f"{cause} ({counts})", call.batch(job.finished), failures)
+            return batch if delivery.groups else None
+
+        return Stream(take, lambda: loop.post(lambda: driver.drop(call)))
+
+    def update_weights(self, folder: str | os.PathLike[str], *, timeout: float | None = None) -> None:
+        """Load what `save_pretrained` wrote into every engine. Running samples continue under the new weights."""
+        loop, driver = self._start()
+        loop.run(driver.update_weights(folder), timeout, lambda: f"the engines to load {folder}")
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """A block in which no engine has work, for changing weights your own way. It counts as a new version."""
+        loop, driver = self._start()
+        loop.run(driver.pause())
+        self._pauser = get_ident()
+        try:
+            yield
+        finally:
+            self._pauser = None
+            loop.post(lambda: driver.resume(changed=True))
 
     def progress(self) -> dict[str, Any]:
         """Since the start: `seconds`, finished `samples`, and `engines`, each with `running`, `tokens` and
@@ -133,23 +235,32 @@ class Rollout:
         loop, driver = self._start()
         return loop.call(driver.progress)
 
-    def _next(self, call: Call, since: Reading, timeout: float | None) -> tuple[Delivery, Reading]:
+    def _take(self, call: Call, timeout: float | None) -> tuple[Batch, Delivery]:
+        if self._pauser == get_ident():
+            raise RolloutError("no batch can come inside a `paused` block")
         loop, driver = self._start()
         reading = loop.run(driver.wait_for(call), timeout, lambda: loop.call(call.waiting_for))
-        delivery = call.ready.popleft()
-        call.handed += 1
-        self.metrics = driver.meter.metrics(delivery, since, reading)
-        self.failures = {call.first + number: reason for number, reason in delivery.failures.items()}
+        delivery = call.ready[0]
+        batch, metrics = call.batch(delivery.groups), driver.meter.metrics(delivery, call.since, reading)
+        self.failures = call.failures(delivery)
         for group, reason in self.failures.items():
             log.warning("group %d failed: %r", group, reason)
-        return delivery, reading
+        if delivery.groups or not call.handed:
+            self.metrics, self.loads = metrics, loop.call(driver.meter.take_loads)
+        else:  # the end of the data changes only the counts
+            self.metrics = self.metrics | {key: metrics[key] for key in metrics if key.startswith("prompts/")}
+        # Last, so that Ctrl-C in the slow parts above loses no batch.
+        call.ready.popleft()
+        call.handed, call.settled, call.since = call.handed + 1, delivery.settled, reading
+        return batch, delivery
 
     def _start(self) -> tuple[Loop, Driver]:
         with self._lock:
             if self._closed:
                 raise RolloutError("the rollout is closed")
             if self._started is None:
-                loop, driver = Loop(), Driver(self._engines, self._policy)
+                loop = Loop(virtual=all(engine.virtual for engine in self._engines))
+                driver = Driver(self._engines, self._policy, self._peak)
                 self._closer = weakref.finalize(self, loop.close, driver.close)
                 try:
                     loop.run(driver.start())

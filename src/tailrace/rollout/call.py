@@ -14,6 +14,7 @@ from tailrace.batch import Batch, Ragged
 from tailrace.errors import InputError
 from tailrace.rollout.engine import Request, Sampling
 from tailrace.rollout.job import Delivery, Job
+from tailrace.rollout.meter import Reading
 from tailrace.rollout.records import Group, Prompt, Sample
 from tailrace.rollout.sources import Source, pick
 
@@ -32,7 +33,9 @@ class Call:
     score: Callable[[Batch], Any] | None = None
     keep: Callable[[Batch], Any] | None = None
     ready: deque[Delivery] = field(default_factory=deque)
+    since: Reading  # the meter at the start of the wait for the next batch
     handed: int = 0  # deliveries that the user has taken
+    settled: int = 0  # groups whose turn had passed by the last of those
 
     def fetch(self, numbers: range) -> list[Prompt]:
         prompts = []
@@ -42,6 +45,9 @@ class Call:
             except InputError as error:
                 prompts.append(Prompt(-1, None, (), fault=str(error)))
         return prompts
+
+    def failures(self, delivery: Delivery) -> dict[int, str]:
+        return {self.first + number: reason for number, reason in delivery.failures.items()}
 
     def waiting_for(self) -> str:
         late = [self.first + group.number for group in self.job.groups if group.verdict is None]

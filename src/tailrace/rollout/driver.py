@@ -73,14 +73,15 @@ class Driver:
         if call.job.asked < call.handed:
             self._scheduler.ask(call.job)
             self._wake()
-        await self._until(lambda: bool(call.ready or self._mixed or call.job not in self._calls))
+        await self._until(lambda: bool(call.ready or self._mixed or call.job.ended))
         if not call.ready:
-            raise RolloutError(self._mixed or "the stream was closed")
+            raise RolloutError(self._mixed or "this stream is closed; opening a stream closes the one before")
         return self.reading()
 
     def drop(self, call: Call) -> None:
         self._scheduler.close(call.job)
         self._calls.pop(call.job, None)
+        call.ready.clear()
         self._news.set()
         self._wake()
 
@@ -173,7 +174,7 @@ class Driver:
                             task = self._loop.create_task(self._judge(self._calls[group.job], group))
                             self._scoring.add(task)
                             task.add_done_callback(self._scoring.discard)
-                        case Deliver(job, delivery):
+                        case Deliver(job, delivery) if job in self._calls:
                             self._calls[job].ready.append(delivery)
                             self._news.set()
         except Exception as error:  # nobody awaits a callback, so the waiting users must be told
@@ -236,7 +237,10 @@ class Driver:
                     baseline = await self._apply(call.score, greedy)
                 group.scores = call.scores(rows, given, baseline)
             if group.verdict is None:
-                kept = call.keep is None or await self._apply(call.keep, call.batch([group]))
+                rows = call.batch(
+                    [group]
+                )  # also where nobody reads it, so that bad scores fail this group alone
+                kept = call.keep is None or await self._apply(call.keep, rows)
                 self._scheduler.judge(group, "kept" if kept else "filtered")
         except Exception as error:
             self._scheduler.judge(group, "failed", f"scoring: {describe(error)}")

@@ -1,13 +1,11 @@
 """What a rollout asks of an inference engine: token ids in; token ids, logprobs and a finish reason out."""
 
-import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
-from numbers import Real
 
-from tailrace.errors import EngineError, InputError, whole_number
+from tailrace.errors import EngineError, real_number, whole_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,15 +24,11 @@ class Sampling:
     ignore_eos: bool = False
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):
-            raise InputError(f"temperature must be a finite number of at least 0, not {self.temperature!r}")
-        if not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
-            raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
         # Plain Python values, since numpy's would not reach an engine.
         plain = {
             "max_new_tokens": whole_number("max_new_tokens", self.max_new_tokens, 1),
-            "temperature": float(self.temperature),
-            "top_p": float(self.top_p),
+            "temperature": real_number("temperature", self.temperature, 0),
+            "top_p": real_number("top_p", self.top_p, 0, 1, above=True),
             "top_k": None if self.top_k is None else whole_number("top_k", self.top_k, 1),
             "stop_tokens": tuple(whole_number("a stop token", token, 0) for token in self.stop_tokens),
         }
@@ -72,6 +66,10 @@ class Costs:
     token: float = 6e-8  # plus this for each cached token
     prefill: float = 3e-5  # for each token read into the cache
 
+    def __post_init__(self) -> None:
+        for name, seconds in vars(self).items():
+            real_number(f"the {name} cost", seconds, 0)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Specs:
@@ -89,6 +87,8 @@ class Specs:
 
 class Engine(ABC):
     """The base of every engine. A rollout calls all of these on one event loop, in a thread of its own."""
+
+    virtual = False  # true where it only ever waits on the loop's timers, so that time can be skipped
 
     async def start(self, *, index: int = 0, count: int = 1) -> Specs:
         """Get ready to generate, as number `index` of the pool's `count` engines of this class."""

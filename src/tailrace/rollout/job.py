@@ -23,6 +23,7 @@ class Delivery:
 
     groups: list[Group]
     number: int
+    settled: int  # groups whose turn has passed
     counts: dict[str, int]  # groups by state, since the job began
     failures: dict[int, str]  # since the previous delivery
     error: str | None = None  # why the job gave up
@@ -187,4 +188,4 @@ class Job:
     def _delivery(self, groups: list[Group], number: int, error: str | None) -> Delivery:
         failures, self._failures = self._failures, {}
         pending = len(self._window) + len(self._forming)
-        return Delivery(groups, number, {**self._counts, "pending": pending}, failures, error)
+        return Delivery(groups, number, self.settled, {**self._counts, "pending": pending}, failures, error)

@@ -8,13 +8,15 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from tailrace.errors import DeadlineError, RolloutError
+from tailrace.rollout.virtual import VirtualLoop
 
 T = TypeVar("T")
 
 
 class Loop:
-    def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
+    def __init__(self, *, virtual: bool) -> None:
+        self._waits = 0
+        self._loop = VirtualLoop(lambda: self._waits > 0) if virtual else asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._serve, name="tailrace-rollout", daemon=True)
         self._thread.start()
 
@@ -27,7 +29,7 @@ class Loop:
             raise RolloutError(
                 "an async score cannot wait for its rollout" if self.here() else "the rollout is closed"
             )
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        future = asyncio.run_coroutine_threadsafe(self._waited(work), self._loop)
         try:
             if not wait([future], timeout).done:
                 raise DeadlineError(f"waited {timeout:g} s for {waited()}")
@@ -60,6 +62,13 @@ class Loop:
         self.post(finish)
         if not self.here():
             self._thread.join()
+
+    async def _waited(self, work: Coroutine[Any, Any, T]) -> T:
+        self._waits += 1
+        try:
+            return await work
+        finally:
+            self._waits -= 1
 
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop):

@@ -64,5 +64,27 @@ class LeastInFlight(Policy):
         self._lightest.touch(slot)
 
     def starts(self) -> Iterator[tuple[Sample, Slot]]:
-        while self._waiting.peek() and (slot := self._lightest.get()).room > 0:
+        while (sample := self._waiting.peek()) and (slot := self._lightest.get()).room > 0:
             yield self._waiting.pop(), slot
+            self._waiting.pass_turn(sample.group.job)
+
+
+class Queue(LeastInFlight):
+    """Engines pull from one shared queue, `prompts` whole groups at a time, whenever they have room."""
+
+    def __init__(self, slots: list[Slot], prompts: int = 1) -> None:
+        super().__init__(slots)
+        self._prompts = prompts
+
+    def starts(self) -> Iterator[tuple[Sample, Slot]]:
+        while first := self._waiting.peek():
+            slot, job = self._lightest.get(), first.group.job
+            if slot.running and slot.room < self._prompts * job.samples:
+                return
+            groups: set[Group] = set()
+            while (sample := self._waiting.peek()) and sample.group.job is job:
+                groups.add(sample.group)
+                if len(groups) > self._prompts:
+                    break
+                yield self._waiting.pop(), slot
+            self._waiting.pass_turn(job)

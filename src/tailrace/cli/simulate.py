@@ -1,0 +1,167 @@
+"""`tailrace simulate`: what each policy would gain, before any GPU hours are spent."""
+
+import json
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from tailrace.cli import terminal
+from tailrace.engines.simulated.simulation import Simulation, Step
+from tailrace.engines.simulated.traces import MAX_SEQUENCES, MAX_TOKENS, read_trace
+from tailrace.errors import InputError, real_number, whole_number
+from tailrace.rollout import policies
+from tailrace.rollout.engine import Costs, Specs
+from tailrace.runs import Run
+
+BASELINE = "least-in-flight"
+H100_8B: dict[str, Any] = {"device": "H100", "flops_per_token": 16e9}
+
+
+def simulate(
+    trace: Annotated[
+        Path | None,
+        Argument(
+            metavar="[TRACE]", help="A CSV of response lengths, or a run folder. Else a synthetic workload."
+        ),
+    ] = None,
+    policy: Annotated[str | None, Option(help=f"One of: {', '.join(policies.POLICIES)}. Else all.")] = None,
+    max_staleness: Annotated[int, Option(help="Batches that generation may run ahead.")] = 0,
+    engines: Annotated[int, Option(help="Simulated engines.")] = 8,
+    groups: Annotated[int, Option(help="Prompts in a batch; all, where there are fewer.")] = 128,
+    n: Annotated[int, Option("-n", help="Samples for each prompt.")] = 8,
+    steps: Annotated[int, Option(help="Batches.")] = 12,
+    seed: Annotated[int, Option(help="Decides the draws.")] = 0,
+    max_new_tokens: Annotated[int, Option(help="Responses are cut here.")] = 32_768,
+    shuffle: Annotated[bool, Option(help="Draw at random, or go through the trace in order.")] = True,
+    remember: Annotated[bool, Option(help="Let policies recognise a prompt that comes again.")] = False,
+    keep_rate: Annotated[float, Option(help="The share of groups that dynamic sampling keeps.")] = 1.0,
+    train_seconds: Annotated[float, Option(help="The training time for each batch.")] = 0.0,
+    update_weights: Annotated[
+        bool, Option(help="Interrupt running samples after each training step.")
+    ] = False,
+    step_ms: Annotated[float, Option(help="A decode step's fixed cost.")] = 7.0,
+    sequence_ms: Annotated[float, Option(help="Added to a step by each running sequence.")] = 0.03,
+    token_ms: Annotated[float, Option(help="Added to a step by each cached token.")] = 0.00006,
+    prefill_ms: Annotated[float, Option(help="For each token read into the cache.")] = 0.03,
+    max_sequences: Annotated[int, Option(help="How many sequences an engine runs at once.")] = MAX_SEQUENCES,
+    max_tokens: Annotated[int, Option(help="How many tokens an engine's cache holds.")] = MAX_TOKENS,
+    out: Annotated[Path | None, Option(help="A run folder to write, for `report`. Of one policy.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Run the real scheduler in virtual time. The default engine models 8B parameters on one H100."""
+    settings = {
+        **locals(),
+        "simulated": True,
+        "trace": str(trace or "synthetic"),
+        "policy": policy or policies.DEFAULT,
+    }
+    del settings["out"], settings["as_json"]
+    for name in ("engines", "groups", "n", "steps", "max_new_tokens", "max_sequences", "max_tokens"):
+        whole_number(terminal.flag(name), settings[name], 1)
+    for name in ("max_staleness", "seed", "train_seconds", "sequence_ms", "token_ms", "prefill_ms"):
+        real_number(terminal.flag(name), settings[name], 0)
+    real_number("--step-ms", step_ms, 0, above=True)
+    real_number("--keep-rate", keep_rate, 0.001, 1)
+    policies.choose(settings["policy"])
+
+    lengths = read_trace(trace)
+    groups = settings["groups"] = min(groups, len(lengths.lengths))
+    costs = Costs(
+        step=step_ms / 1e3, sequence=sequence_ms / 1e3, token=token_ms / 1e3, prefill=prefill_ms / 1e3
+    )
+    device = H100_8B if (step_ms, sequence_ms, token_ms, prefill_ms) == (7, 0.03, 0.00006, 0.03) else {}
+    simulation = Simulation(
+        draws=lengths.draw(
+            groups=groups,
+            n=n,
+            steps=steps,
+            seed=seed,
+            shuffle=shuffle,
+            remember=remember,
+            keep_rate=keep_rate,
+        ),
+        groups=groups,
+        engines=[Specs(max_sequences=max_sequences, max_tokens=max_tokens, costs=costs, **device)] * engines,
+        max_new_tokens=max_new_tokens,
+        max_staleness=max_staleness,
+        train_seconds=train_seconds,
+        update_weights=update_weights,
+    )
+    with Run(out, settings=settings) if out else nullcontext() as run:
+        if run and run.batches:
+            raise InputError(f"{out} already holds this simulation: choose another --out")
+        results = {}
+        for name in [policy] if policy else policies.POLICIES:
+            with terminal.console(stderr=True).status(f"simulating {name}"):
+                results[name] = _totals(simulation, name, run if name == settings["policy"] else None)
+    figures = {
+        **results[settings["policy"]],
+        **{name: settings[name] for name in ("policy", "simulated", "trace")},
+        "lower_bound_seconds": simulation.lower_bound(),
+        "policies": results,
+    }
+    if as_json:
+        print(json.dumps(figures))
+    else:
+        _show(figures, settings)
+
+
+def _totals(simulation: Simulation, policy: str, run: Run | None) -> dict[str, float]:
+    totals = dict.fromkeys(("samples", "tokens", "seconds", "moves"), 0.0)
+    idle = 0.0
+    for step in simulation.run(policy):
+        totals = {name: total + step.metrics[name] for name, total in totals.items()}
+        idle += step.metrics["idle_share"] * step.metrics["seconds"]
+        if run:
+            _record(run, step)
+    return {
+        **{name: total if name == "seconds" else int(total) for name, total in totals.items()},
+        "tokens_per_second": totals["tokens"] / totals["seconds"],
+        "idle_share": idle / totals["seconds"],
+    }
+
+
+def _record(run: Run, step: Step) -> None:
+    import numpy as np
+
+    from tailrace.batch import Batch
+
+    samples = [sample for group in step.delivery.groups for sample in group.samples]
+    columns = {
+        "group": np.array([sample.group.number for sample in samples]),
+        "sample": np.array([sample.index for sample in samples]),
+        "prompt_tokens": np.array([len(sample.group.prompt.tokens) for sample in samples]),
+        "response_tokens": np.array([sample.length for sample in samples]),
+        "finish_reason": [sample.finish_reason for sample in samples],
+        "engine": np.array([sample.engine for sample in samples]),
+    }
+    ids = [f"s{sample.group.number}-{sample.index}" for sample in samples]
+    run.add(Batch(columns, ids=ids), metrics=step.metrics, loads=step.loads)
+
+
+def _show(figures: dict[str, Any], settings: dict[str, Any]) -> None:
+    out, results = terminal.console(), figures["policies"]
+    workload = (
+        "a synthetic workload" if settings["trace"] == "synthetic" else terminal.plain(settings["trace"])
+    )
+    out.print(
+        f"Simulated, on {workload}: {settings['steps']} steps of {settings['groups']} prompts x {settings['n']}, "
+        f"{settings['engines']} engines, staleness {settings['max_staleness']}\n"
+    )
+    baseline = results.get(BASELINE, figures)
+
+    def speed(seconds: float) -> list[object]:
+        return [
+            f"{seconds:,.1f}",
+            round(figures["tokens"] / seconds),
+            f"{baseline['seconds'] / seconds:.2f}x",
+        ]
+
+    rows = [
+        [name, *speed(one["seconds"]), f"{one['idle_share']:.0%}", one["moves"]]
+        for name, one in results.items()
+    ]
+    rows.append(["lower bound", *speed(figures["lower_bound_seconds"])])
+    out.print(terminal.table(["policy", "seconds", "tokens/s", "speed", "idle", "moves"], rows))

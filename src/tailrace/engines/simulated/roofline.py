@@ -1,0 +1,150 @@
+"""An engine that batches continuously, as arithmetic on its `Costs`. The caller supplies the time."""
+
+import heapq
+import itertools
+import math
+from collections import deque
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from tailrace.rollout.engine import Specs
+
+K = TypeVar("K")
+
+
+@dataclass(eq=False, slots=True)
+class _Sequence(Generic[K]):
+    key: K
+    size: int  # tokens, as of step `since`
+    end: int  # its size when it finishes
+    told: int  # its size when it was last reported
+    since: int | None = None  # None while it is out of the cache
+
+
+class Gain(NamedTuple, Generic[K]):
+    key: K
+    tokens: int
+    finished: bool
+
+
+class Roofline(Generic[K]):
+    """Jumps over many decode steps at a time, to the next finish, eviction or report of progress."""
+
+    def __init__(self, specs: Specs, report_every: int) -> None:
+        self._specs, self._report_every = specs, report_every
+        self._time = 0.0  # when step `_steps` ended
+        self._steps = self._reported = self._cached = 0
+        self._sequences: dict[K, _Sequence[K]] = {}
+        self._running: dict[_Sequence[K], None] = {}
+        self._waiting: deque[_Sequence[K]] = deque()
+        self._ends: list[tuple[int, int, _Sequence[K]]] = []
+        self._order = itertools.count()
+
+    def add(self, key: K, size: int, tokens: int, now: float) -> None:
+        """Start a sequence of `size` tokens that will gain `tokens` more."""
+        self._catch_up(now)
+        sequence = self._sequences[key] = _Sequence(key, size, size + tokens, size)
+        self._waiting.append(sequence)
+        self._admit()
+
+    def remove(self, key: K, now: float) -> Gain[K] | None:
+        if key not in self._sequences:
+            return None
+        self._catch_up(now)
+        sequence = self._sequences.pop(key)
+        if sequence.since is None:
+            self._waiting.remove(sequence)
+        else:
+            self._release(sequence)
+        self._admit()
+        return self._gain(sequence)
+
+    def next_time(self) -> float:
+        """When `advance` next has something to do."""
+        return self._time + self._seconds(self._free_steps()) if self._running else math.inf
+
+    def advance(self) -> list[Gain[K]]:
+        """Run until `next_time`."""
+        self._run(self._free_steps())
+        gains = []
+        while self._next_end() == self._steps:
+            sequence = heapq.heappop(self._ends)[2]
+            self._release(sequence)
+            gains.append(self._gain(self._sequences.pop(sequence.key)))
+        if self._steps >= self._reported + self._report_every:
+            self._reported = self._steps
+            gains += [self._gain(sequence) for sequence in self._running]
+        while self._room() < len(self._running) > 1:
+            newest = next(reversed(self._running))
+            self._release(newest)
+            self._waiting.appendleft(newest)
+            gains.append(self._gain(newest))
+        self._admit()
+        return gains
+
+    def _room(self) -> float:
+        return math.inf if self._specs.max_tokens is None else self._specs.max_tokens - self._cached
+
+    def _next_end(self) -> float:
+        while self._ends:
+            end, _, sequence = self._ends[0]
+            if sequence.since is not None and end == sequence.since + sequence.end - sequence.size:
+                return end
+            heapq.heappop(self._ends)
+        return math.inf
+
+    def _free_steps(self) -> int:
+        steps = min(self._next_end(), self._reported + self._report_every) - self._steps
+        if len(self._running) > 1:
+            steps = min(steps, self._room() / len(self._running))
+        return max(int(steps), 0)
+
+    def _slopes(self) -> tuple[float, float]:
+        """The next step's seconds, and what each later one adds."""
+        costs, count = self._specs.costs, len(self._running)
+        return costs.step + costs.sequence * count + costs.token * self._cached, costs.token * count
+
+    def _seconds(self, steps: int) -> float:
+        first, growth = self._slopes()
+        return steps * (first + growth * (steps - 1) / 2)
+
+    def _run(self, steps: int) -> None:
+        self._time += self._seconds(steps)
+        self._steps += steps
+        self._cached += steps * len(self._running)
+
+    def _catch_up(self, now: float) -> None:
+        """Finish the step that is under way at `now`."""
+        if not self._running:
+            self._time = max(self._time, now)
+        elif (gap := now - self._time) > 0:
+            first, growth = self._slopes()
+            linear = first - growth / 2
+            root = linear + math.sqrt(linear**2 + 2 * growth * gap)
+            steps = self._free_steps()
+            self._run(min(math.ceil(2 * gap / root - 1e-9), steps) if root else steps)
+
+    def _admit(self) -> None:
+        while self._waiting and len(self._running) < self._specs.max_sequences:
+            if self._running and self._room() <= self._waiting[0].size + len(self._running):
+                return
+            sequence = self._waiting.popleft()
+            sequence.since = self._steps
+            self._running[sequence] = None
+            self._cached += sequence.size
+            self._time += self._specs.costs.prefill * sequence.size
+            heapq.heappush(
+                self._ends, (self._steps + sequence.end - sequence.size, next(self._order), sequence)
+            )
+
+    def _release(self, sequence: _Sequence[K]) -> None:
+        assert sequence.since is not None
+        sequence.size += self._steps - sequence.since
+        sequence.since = None
+        del self._running[sequence]
+        self._cached -= sequence.size
+
+    def _gain(self, sequence: _Sequence[K]) -> Gain[K]:
+        size = sequence.size if sequence.since is None else sequence.size + self._steps - sequence.since
+        tokens, sequence.told = size - sequence.told, size
+        return Gain(sequence.key, tokens, size == sequence.end and sequence.since is None)

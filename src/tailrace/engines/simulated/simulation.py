@@ -1,0 +1,158 @@
+"""A training run in virtual time: the real scheduler, on engines that are `Roofline`s."""
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tailrace.engines.simulated.roofline import Gain, Roofline
+from tailrace.rollout.engine import Specs
+from tailrace.rollout.job import Delivery, Job
+from tailrace.rollout.meter import Meter
+from tailrace.rollout.records import Prompt, Sample
+from tailrace.rollout.scheduler import Deliver, Fetch, Scheduler, Score, Start, Stop
+
+
+class Draw(NamedTuple):
+    """One group of a workload. Only the engines see `lengths`."""
+
+    key: Hashable
+    prompt_tokens: int
+    lengths: Sequence[int]
+    kept: bool = True
+
+
+class Step(NamedTuple):
+    delivery: Delivery
+    metrics: dict[str, float]
+    loads: list[tuple[float, int, int]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Simulation:
+    draws: Sequence[Draw]
+    groups: int  # in a batch
+    engines: Sequence[Specs]
+    max_new_tokens: int
+    max_staleness: int = 0
+    train_seconds: float = 0.0
+    update_weights: bool = False  # after each training step, which interrupts the running samples
+
+    def run(self, policy: str) -> Iterator[Step]:
+        return _Shell(self, policy).steps()
+
+    def lower_bound(self) -> float:
+        """Seconds that no policy can beat, even one that knows every length.
+
+        A run of batches cannot start before staleness allows, and then needs both its work spread perfectly over
+        full engines, and its longest sample run alone.
+        """
+        specs, costs = self.engines[0], self.engines[0].costs
+        kept = [draw for draw in self.draws if draw.kept]
+        work, longest = [0.0], []
+        for start in range(0, len(kept), self.groups):
+            batch = kept[start : start + self.groups]
+            lengths = np.minimum([draw.lengths for draw in batch], self.max_new_tokens).astype(float)
+            prompts = np.array([[draw.prompt_tokens] for draw in batch])
+            cached = lengths * (prompts + (lengths - 1) / 2)
+            own = costs.prefill * prompts + costs.sequence * lengths + costs.token * cached
+            steps = [lengths.sum() / specs.max_sequences, cached.sum() / (specs.max_tokens or math.inf)]
+            work.append(work[-1] + (own.sum() + costs.step * np.array(steps)) / len(self.engines))
+            longest.append((own + costs.step * lengths).max())
+        asked = [0.0]
+        for last in range(len(longest)):
+            allowed = [asked[max(first - self.max_staleness, 0)] for first in range(last + 1)]
+            spread = (start + np.max(work[last + 1] - work[first]) for first, start in enumerate(allowed))
+            asked.append(max(asked[last], allowed[last] + longest[last], *spread) + self.train_seconds)
+        return float(asked[-1] - self.train_seconds)
+
+
+class _Shell:
+    def __init__(self, simulation: Simulation, policy: str) -> None:
+        self._simulation, self._draws = simulation, simulation.draws
+        self._scheduler = Scheduler(simulation.engines, policy)
+        self._meter = Meter(self._scheduler.slots, 0.0)
+        # Real engines report every token. This is close enough for any policy, and far quicker.
+        typical = np.minimum([draw.lengths for draw in self._draws], simulation.max_new_tokens).mean()
+        self._engines = [Roofline[Sample](specs, max(int(typical) // 32, 1)) for specs in simulation.engines]
+        self._events: list[tuple[float, int]] = []
+        self._next = [math.inf] * len(self._engines)
+        self._ready: deque[Delivery] = deque()
+        self._now = 0.0
+
+    def steps(self) -> Iterator[Step]:
+        simulation = self._simulation
+        job = Job(
+            size=simulation.groups,
+            total=len(self._draws),
+            samples=len(self._draws[0].lengths),
+            budget=simulation.max_new_tokens,
+            staleness=simulation.max_staleness,
+            scored=True,
+        )
+        before = self._meter.read(0.0)
+        for _ in range(math.ceil(sum(draw.kept for draw in self._draws) / simulation.groups)):
+            self._scheduler.ask(job)
+            self._carry_out()
+            while not self._ready:
+                self._next_event()
+            delivery, after = self._ready.popleft(), self._meter.read(self._now)
+            yield Step(delivery, self._meter.metrics(delivery, before, after), self._meter.take_loads())
+            before, trained = after, self._now + simulation.train_seconds
+            while self._events and self._events[0][0] < trained:
+                self._next_event()
+            self._now = trained
+            if simulation.update_weights:
+                self._scheduler.pause()
+                self._carry_out()
+                self._scheduler.resume()
+
+    def _next_event(self) -> None:
+        time, index = heapq.heappop(self._events)
+        if time == self._next[index]:
+            self._now, self._next[index] = max(self._now, time), math.inf
+            for gain in self._engines[index].advance():
+                self._gained(gain, stopped=False)
+            self._carry_out(index)
+
+    def _gained(self, gain: Gain[Sample], *, stopped: bool) -> None:
+        sample, slot = gain.key, gain.key.slot
+        self._scheduler.advance(sample, gain.tokens)
+        if gain.finished or stopped:
+            assert slot is not None
+            reason = "length" if sample.length == sample.budget else "stop"
+            self._scheduler.end(sample, reason if gain.finished else "abort")
+            self._meter.observe(slot, self._now)
+
+    def _carry_out(self, *changed: int) -> None:
+        touched = set(changed)
+        while commands := self._scheduler.commands():
+            for command in commands:
+                match command:
+                    case Start(sample, slot):
+                        length = min(self._draws[sample.group.number].lengths[sample.index], sample.budget)
+                        self._engines[slot.index].add(sample, sample.size, length - sample.length, self._now)
+                        self._meter.observe(slot, self._now)
+                        touched.add(slot.index)
+                    case Stop(sample):
+                        if gain := self._engines[sample.engine].remove(sample, self._now):
+                            self._gained(gain, stopped=True)
+                        touched.add(sample.engine)
+                    case Fetch(job, numbers):
+                        draws = [(number, self._draws[number]) for number in numbers]
+                        prompts = [Prompt(row, draw.key, range(draw.prompt_tokens)) for row, draw in draws]
+                        self._scheduler.issue(job, prompts)
+                    case Score(group):
+                        self._scheduler.judge(group, "kept" if self._draws[group.number].kept else "filtered")
+                    case Deliver(_, delivery):
+                        self._ready.append(delivery)
+        for index in touched:
+            time = self._engines[index].next_time()
+            if time != self._next[index]:
+                self._next[index] = time
+                if time < math.inf:
+                    heapq.heappush(self._events, (time, index))

@@ -1,0 +1,238 @@
+"""The scheduler's guarantees, under any order of events."""
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from tailrace.rollout.engine import Specs
+from tailrace.rollout.job import Job
+from tailrace.rollout.policies import POLICIES
+from tailrace.rollout.records import Prompt
+from tailrace.rollout.scheduler import Deliver, Fetch, Scheduler, Score, Start, Stop
+
+BUDGET = 400
+PICK = st.integers(0, 1000)
+
+
+class User:
+    """What the caller of one job has seen, kept apart from the job's own books."""
+
+    def __init__(self, job, fates):
+        self.job, self.fates = job, fates
+        self.asked, self.deliveries, self.closed = -1, [], False
+
+    def fate(self, number):
+        return self.fates[number % len(self.fates)]
+
+    @property
+    def waiting(self):
+        ended = self.deliveries and not self.deliveries[-1].groups
+        return not (self.closed or ended) and len(self.deliveries) <= self.asked
+
+    @property
+    def may_ask(self):
+        return not self.closed and self.asked < len(self.deliveries)
+
+
+class Rollouts(RuleBasedStateMachine):
+    @initialize(
+        policy=st.sampled_from([*POLICIES, "queue:3"]),
+        engines=st.lists(
+            st.tuples(st.integers(1, 6), st.sampled_from([None, 50, 900])), min_size=1, max_size=3
+        ),
+        size=st.integers(1, 4),
+        total=st.integers(1, 24),
+        samples=st.integers(1, 3),
+        staleness=st.integers(0, 3),
+        fates=st.lists(
+            st.sampled_from(["kept", "kept", "filtered", "failed", "unservable"]), min_size=1, max_size=9
+        ),
+    )
+    def begin(self, policy, engines, size, total, samples, staleness, fates):
+        self.scheduler = Scheduler(
+            [Specs(max_sequences=count, max_tokens=cap) for count, cap in engines], policy
+        )
+        job = Job(size=size, total=total, samples=samples, budget=BUDGET, staleness=staleness, scored=True)
+        self.users = {job: User(job, fates)}
+        self.stream = self.users[job]
+        self.running, self.stopping, self.scoring, self.first_start, self.gained = [], [], [], {}, {}
+        self.ask()
+
+    def carry_out(self):
+        while commands := self.scheduler.commands():
+            for command in commands:
+                match command:
+                    case Fetch(job, numbers):
+                        faults = [
+                            "no" if self.users[job].fate(number) == "unservable" else None
+                            for number in numbers
+                        ]
+                        pairs = zip(numbers, faults, strict=True)
+                        self.scheduler.issue(
+                            job, [Prompt(row, row % 5, range(3), fault=fault) for row, fault in pairs]
+                        )
+                    case Start(sample, _):
+                        assert not self.scheduler.paused
+                        assert sample not in self.running
+                        assert sample.finish_reason is None and sample.length < BUDGET
+                        self.running.append(sample)
+                        self.first_start.setdefault(sample, self.users[sample.group.job].asked)
+                    case Stop(sample):
+                        assert sample in self.running and sample not in self.stopping
+                        self.stopping.append(sample)
+                    case Score(group):
+                        self.scoring.append(group)
+                    case Deliver(job, delivery):
+                        self.users[job].deliveries.append(delivery)
+
+    def end(self, sample, reason):
+        self.running.remove(sample)
+        if sample in self.stopping:
+            self.stopping.remove(sample)
+        self.scheduler.end(sample, reason)
+        self.carry_out()
+
+    def gain(self, sample, count):
+        count = min(count, BUDGET - sample.length)
+        self.gained[sample] = self.gained.get(sample, 0) + count
+        self.scheduler.advance(sample, count)
+
+    @precondition(lambda self: self.stream.may_ask)
+    @rule()
+    def ask(self):
+        self.stream.asked += 1
+        self.scheduler.ask(self.stream.job)
+        self.carry_out()
+
+    @precondition(lambda self: len(self.users) < 4)
+    @rule(total=st.integers(0, 4))
+    def evaluate(self, total):
+        job = Job(size=max(total, 1), total=total, samples=2, budget=BUDGET)
+        self.users[job] = User(job, ["kept"])
+        self.users[job].asked = 0
+        self.scheduler.ask(job)
+        self.carry_out()
+
+    @precondition(lambda self: len(self.users) > 1)
+    @rule()
+    def abandon_an_evaluation(self):
+        user = list(self.users.values())[-1]
+        user.closed = True
+        self.scheduler.close(user.job)
+        self.carry_out()
+
+    @precondition(lambda self: self.running)
+    @rule(pick=PICK, count=st.integers(1, BUDGET))
+    def advance(self, pick, count):
+        self.gain(self.running[pick % len(self.running)], count)
+        self.carry_out()
+
+    @precondition(lambda self: self.running)
+    @rule(picks=st.lists(PICK, min_size=1, max_size=8))
+    def finish(self, picks):
+        for pick in picks:
+            if self.running:
+                sample = self.running[pick % len(self.running)]
+                self.gain(sample, 1)
+                self.end(sample, "stop")
+
+    @precondition(lambda self: self.running)
+    @rule(pick=PICK)
+    def abort(self, pick):
+        samples = self.stopping or self.running
+        self.end(samples[pick % len(samples)], "abort")
+
+    @precondition(lambda self: self.scoring)
+    @rule(picks=st.lists(PICK, min_size=1, max_size=4))
+    def judge(self, picks):
+        for pick in picks:
+            if self.scoring:
+                group = self.scoring.pop(pick % len(self.scoring))
+                self.scheduler.judge(group, self.users[group.job].fate(group.number), "a reason")
+                self.carry_out()
+
+    @rule()
+    def update_weights(self):
+        self.scheduler.pause()
+        self.carry_out()
+        assert set(self.stopping) == set(self.running)
+        while self.running:
+            self.end(self.running[0], "abort")
+        self.scheduler.resume()
+        self.carry_out()
+
+    @invariant()
+    def nobody_waits_for_nothing(self):
+        assert self.running or self.scoring or not any(user.waiting for user in self.users.values())
+
+    @invariant()
+    def the_engines_books_add_up(self):
+        for slot in self.scheduler.slots:
+            assert set(slot.running) == {sample for sample in self.running if sample.slot is slot}
+            assert slot.tokens == sum(sample.size for sample in slot.running)
+
+    @invariant()
+    def batches_are_the_kept_groups_in_order_and_fresh_enough(self):
+        for job, user in self.users.items():
+            kept = [number for number in range(job.total) if user.fate(number) == "kept"]
+            for index, delivery in enumerate(user.deliveries):
+                assert [group.number for group in delivery.groups] == kept[
+                    index * job.size : (index + 1) * job.size
+                ]
+                for group in delivery.groups:
+                    assert len(group.samples) == job.samples
+                    for sample in group.samples:
+                        assert sample.finish_reason and sample.length == self.gained[sample]
+                        assert self.first_start[sample] >= index - job.staleness
+
+    def teardown(self):
+        if not hasattr(self, "stream"):
+            return
+        for _ in range(10_000):
+            self.nobody_waits_for_nothing()
+            if self.running or self.scoring:
+                self.judge([0])
+                self.finish([0])
+            elif self.stream.asked + 1 < len(self.stream.deliveries) or self.stream.deliveries[-1].groups:
+                self.ask()
+            else:
+                break
+        self.batches_are_the_kept_groups_in_order_and_fresh_enough()
+        for job, user in self.users.items():
+            if not user.closed:
+                fates = [user.fate(number) for number in range(job.total)]
+                counts = user.deliveries[-1].counts
+                assert not user.deliveries[-1].groups
+                assert (counts["delivered"], counts["filtered"]) == (
+                    fates.count("kept"),
+                    fates.count("filtered"),
+                )
+                failed = [number for delivery in user.deliveries for number in delivery.failures]
+                assert failed == [
+                    number for number, fate in enumerate(fates) if fate in ("failed", "unservable")
+                ]
+                assert counts["pending"] == 0
+
+
+TestRollouts = Rollouts.TestCase
+TestRollouts.settings = settings(max_examples=300, stateful_step_count=50)
+
+
+@pytest.mark.parametrize("policy", ["least-in-flight", "queue", "tail"])
+def test_jobs_take_turns(policy):
+    scheduler = Scheduler([Specs(max_sequences=2)], policy)
+    jobs = [Job(size=50, total=50, samples=2, budget=9) for _ in range(2)]
+    started, running = [], []
+    for job in jobs:
+        scheduler.ask(job)
+    while len(started) < 40:
+        for command in scheduler.commands():
+            if isinstance(command, Fetch):
+                scheduler.issue(command.job, [Prompt(row, row, range(3)) for row in command.numbers])
+            elif isinstance(command, Start):
+                started.append(command.sample.group.job)
+                running.append(command.sample)
+        if running:
+            scheduler.end(running.pop(0), "stop")
+    assert 15 <= started.count(jobs[0]) <= 25
