@@ -110,6 +110,8 @@ def _file_samples(path: Path) -> Iterator[tuple[str, int, int]]:
             raise InputError(f"{path}, line {line}: {len(row)} cells under a header of {len(header)}")
         if not cells.get("prompt_id"):
             raise InputError(f"{path}, line {line}: prompt_id is empty")
+        if any(column_key(cell).rstrip(":") in ("total", "sum") for cell in (row[0], cells["prompt_id"])):
+            raise InputError(f"{path}, line {line}: this row is a total, not a response; remove it")
         cells["prompt_tokens"] = cells.get("prompt_tokens") or str(PROMPT_TOKENS)
         size, length = (
             _count(cells.get(name, ""), f"{path}, line {line}: {name}")
