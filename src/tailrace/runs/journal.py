@@ -68,11 +68,13 @@ def read(folder: Path) -> Iterator[tuple[Entry, int]]:
                 raise FormatError(f"{path} is damaged in line {number + 1}: {error}") from None
             if entry.number != number:
                 raise FormatError(f"{path} is damaged: line {number + 1} holds batch {entry.number}")
-            name = layout.shard_name(number)
-            if entry.rows and not (layout.samples_of(folder) / name).exists():
+            try:
+                if entry.rows:
+                    layout.open_shard(folder, number).close()
+            except FileNotFoundError as error:
                 if size == limit:
                     return
-                raise FormatError(f"{folder} is damaged: {layout.SAMPLES}/{name} is missing")
+                raise FormatError(f"{folder} is damaged: {error.filename} is missing") from None
             yield entry, size
 
 

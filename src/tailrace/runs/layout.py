@@ -2,8 +2,9 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from tailrace.errors import FormatError, InputError
 
@@ -25,6 +26,13 @@ def samples_of(folder: Path) -> Path:
     """Where the shards are, also between the two renames that replace them all."""
     between = not (folder / SAMPLES).exists() and (folder / WIDENED).exists()
     return folder / (WIDENED if between else SAMPLES)
+
+
+def open_shard(folder: Path, number: int) -> BinaryIO:
+    for _ in range(2):  # a writer may make each of those renames just as we look
+        with suppress(FileNotFoundError):
+            return (samples_of(folder) / shard_name(number)).open("rb")
+    return (samples_of(folder) / shard_name(number)).open("rb")
 
 
 def read_settings(folder: Path) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from tailrace.errors import FormatError
 from tailrace.runs import journal, layout
@@ -25,15 +25,17 @@ class RunReader:
         return (self.shard(entry.number, columns) for entry in self.entries() if entry.rows)
 
     def shard(self, number: int, columns: Sequence[str] | None = None) -> Any:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
+        with layout.open_shard(self.path, number) as file:
+            return read_table(file, columns)
 
-        path = layout.samples_of(self.path) / layout.shard_name(number)
-        try:
-            with path.open("rb") as file:
-                source = pq.ParquetFile(file, page_checksum_verification=True)
-                names = source.schema_arrow.names
-                chosen = None if columns is None else [name for name in columns if name in names]
-                return source.read(chosen, use_threads=False)
-        except (OSError, pa.ArrowException) as error:
-            raise FormatError(f"cannot read {path}: {error}") from None
+
+def read_table(file: BinaryIO, columns: Sequence[str] | None = None) -> Any:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        source = pq.ParquetFile(file, page_checksum_verification=True)
+        chosen = None if columns is None else [name for name in columns if name in source.schema_arrow.names]
+        return source.read(chosen, use_threads=False)
+    except (OSError, pa.ArrowException) as error:
+        raise FormatError(f"cannot read {file.name}: {error}") from None

@@ -5,6 +5,7 @@ lacks is null there; one whose type varies becomes JSON text, as it does within 
 reads each shard.
 """
 
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,10 +15,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tailrace.batch import Batch, cells
-from tailrace.errors import FormatError, InputError
+from tailrace.errors import InputError
 from tailrace.rollout.call import beside
 from tailrace.runs import layout
+from tailrace.runs.reader import read_table
 
+_SHARDS = "[0-9]*.parquet"
 _KEY = b"tailrace"  # of the metadata that `Batch.save` writes
 
 
@@ -50,7 +53,7 @@ def samples(batch: Batch, tokenizer: Any) -> Batch:
 def draft(batch: Batch, path: Path, folder: Path) -> None:
     """Write a shard to `path`, and see that it and those of the run in `folder` have one schema."""
     batch.save(path)
-    first = next((folder / layout.SAMPLES).glob("[0-9]*.parquet"), None)
+    first = next((folder / layout.SAMPLES).glob(_SHARDS), None)
     if first is None:
         return
     old, new = _types(first), _types(path)
@@ -64,12 +67,9 @@ def draft(batch: Batch, path: Path, folder: Path) -> None:
 def _widen(folder: Path, types: Mapping[str, _Type]) -> None:
     """Replace all shards at once, so that no reader meets two schemas."""
     current, widened = folder / layout.SAMPLES, folder / layout.WIDENED
-    widened.mkdir()
-    for path in current.iterdir():
-        if path.match("[0-9]*.parquet"):
-            _rewrite(path, widened / path.name, types)
-        else:  # somebody's own
-            (widened / path.name).hardlink_to(path)
+    shutil.copytree(current, widened, symlinks=True, ignore=shutil.ignore_patterns(_SHARDS))  # users' files
+    for path in current.glob(_SHARDS):
+        _rewrite(path, widened / path.name, types)
     layout.sync(widened)
     current.rename(widened.with_name("replaced"))
     widened.rename(current)
@@ -112,11 +112,8 @@ def _common(one: Any, other: Any) -> Any:
 
 
 def _rewrite(source: Path, target: Path, types: Mapping[str, _Type]) -> None:
-    try:
-        with source.open("rb") as file:
-            table = pq.ParquetFile(file, page_checksum_verification=True).read(use_threads=False)
-    except (OSError, pa.ArrowException) as error:
-        raise FormatError(f"cannot read {source}: {error}") from None
+    with source.open("rb") as file:
+        table = read_table(file)
     metadata = msgspec.json.decode(table.schema.metadata[_KEY])
     described = {one["name"]: one for one in metadata["columns"]}
     arrays, metadata["columns"] = {"id": table["id"]}, []

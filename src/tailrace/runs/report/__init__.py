@@ -11,7 +11,7 @@ from pathlib import Path
 from tailrace.runs.reader import RunReader
 from tailrace.runs.report import charts, timeline
 from tailrace.runs.report.history import History
-from tailrace.runs.report.samples import Samples
+from tailrace.runs.report.samples import CHOSEN, Samples
 from tailrace.runs.report.text import environment
 
 NAME = "report.html"
@@ -36,6 +36,7 @@ def write_report(path: str | os.PathLike[str]) -> Path:
         timelines=[one for one in timelines if one],
         close_up=CLOSE_UP,
         samples=samples,
+        chosen=CHOSEN,
         histogram=charts.histogram(samples.lengths, samples.cut_lengths),
         lines=charts.lines(history),
     )

@@ -66,7 +66,7 @@ class Lines(NamedTuple):
 
 
 def ticks(low: float, high: float, unit: str = "", *, least: float = 0) -> list[Tick]:
-    rough = max((high - low) / 7, least)
+    rough = max((high - low) / 9, least)
     power = 10 ** math.floor(math.log10(rough))
     step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
     values = [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]

@@ -11,7 +11,7 @@ from tailrace.runs.journal import Entry
 from tailrace.runs.reader import RunReader
 from tailrace.runs.report.text import cut
 
-LONGEST, FIRST, LAST = 4, 4, 4  # groups
+CHOSEN = 4  # groups of each kind: the longest, the first and the last
 MAX_SAMPLES = 8  # of a group
 MAX_CHARACTERS = 2000  # of a prompt or a response
 MAX_FIELDS = 12
@@ -69,9 +69,9 @@ class Samples:
         stops = itertools.accumulate((len(list(rows)) for _, rows in itertools.groupby(keys)), initial=0)
         places = [_Place(entry.number, start, stop) for start, stop in itertools.pairwise(stops)]
         sized = [(max(one or 0 for one in lengths[place.start : place.stop]), place) for place in places]
-        self._longest = heapq.nlargest(LONGEST, self._longest + sized, key=lambda pair: pair[0])
-        self._first = (self._first + places)[:FIRST]
-        self._last = (self._last + places)[-LAST:]
+        self._longest = heapq.nlargest(CHOSEN, self._longest + sized, key=lambda pair: pair[0])
+        self._first = (self._first + places)[:CHOSEN]
+        self._last = (self._last + places)[-CHOSEN:]
         self.count += entry.rows
         self.groups += len(places)
         return len(places)

@@ -36,7 +36,8 @@ class Timeline(NamedTuple):
     boundaries: list[charts.Tick]
     restarts: list[float]
     ticks: list[charts.Tick]
-    columns: int = COLUMNS
+    columns: int  # the width of the axis, of which the lanes fill `COLUMNS`
+    whole: str = f"M0 0h{COLUMNS}V100H0z"
 
 
 class Loads(NamedTuple):
@@ -48,8 +49,8 @@ class Loads(NamedTuple):
 
 
 def draw(run: RunReader, history: History, start: float, end: float, *, peak: int = 0) -> Timeline | None:
-    """None where no loads were recorded. `peak` lets two timelines share a scale."""
-    loads = measure(run, history, start, end) if end > start else None
+    """None where no loads were recorded. With `peak` and an `end` past its own, runs can share their axes."""
+    loads = measure(run, history, start, history.seconds) if history.seconds > start else None
     if loads is None:
         return None
     engines, peak = len(loads.idle), max(peak, loads.peak, 1)
@@ -80,7 +81,8 @@ def draw(run: RunReader, history: History, start: float, end: float, *, peak: in
     restarts = sorted({round(place(time), 1) for time in history.restarts if start < time < end})
     size, unit = text.time_unit(end - start)
     ticks = charts.ticks(start / size, end / size, f" {unit}")
-    return Timeline(lanes, engines, per_lane, peak, idlest, every, boundaries, restarts, ticks)
+    columns = round(COLUMNS * (end - start) / (history.seconds - start))
+    return Timeline(lanes, engines, per_lane, peak, idlest, every, boundaries, restarts, ticks, columns)
 
 
 def measure(run: RunReader, history: History, start: float, end: float) -> Loads | None:
