@@ -1,4 +1,7 @@
+import copy
+import operator
 import os
+import pickle
 import subprocess
 import sys
 
@@ -222,7 +225,23 @@ PLAN = tr.plan([3, 2, 1], ranks=1)
         (lambda b: b.with_ids([1, 2, 3]), "ids must be strings, not 1"),
         (lambda b: b.with_ids("xyz"), "sequence of strings"),
         (lambda b: b.with_ids(["x", "y", "x"]), "repeat: 'x'"),
-        (lambda b: b.take([0.5]), "integers"),
+        (lambda b: b.with_ids({"x", "y", "z"}), "sequence of strings"),
+        (lambda b: b.with_columns([1, 2, 3]), "columns must be a dict"),
+        (lambda b: b.with_info("step"), "info must be a dict"),
+        (lambda b: b.rename("reward"), "names must be a dict"),
+        (lambda b: b.to(torch.float16), "not to torch.float16"),
+        (lambda b: b.take([0.5]), r"integers, not \[0.5\]"),
+        (lambda b: b[b["answer"] == "4"], "False is neither a row number nor a mask"),
+        (lambda b: b[np.True_], "True is neither"),
+        (lambda b: b[b["reward"].sum() > 0], "True is neither"),
+        (lambda b: b["tokens"][True], "True is neither"),
+        (lambda b: b.ids[True], "True is neither"),
+        (lambda b: b[torch.tensor(1.0)], "must be an integer"),
+        (lambda b: b[0, 1], "one index"),
+        (lambda b: b.ids[[0, 1]], "a row number or a slice"),
+        (lambda b: b.cut([[0, 1, 2]]), "what tailrace.plan returns"),
+        (lambda b: Batch.restore(PLAN, [[b]]), "what tailrace.plan returns"),
+        (lambda b: Batch.restore(None, PLAN), "a list for each rank, not None"),
         (lambda b: b.take([True]), "a mask of 1 entries"),
         (lambda b: b.split([1, 1]), "add up to 3, not 2"),
         (lambda b: b.repeat(-1), "times"),
@@ -254,3 +273,46 @@ def test_missing_rows_and_columns():
         example().take([0, -4])
     with pytest.raises(KeyError, match="no column 'token'; the columns are"):
         example().drop("token")
+
+
+def test_drop_info():
+    one, other = example().with_info(kind="a"), example("xyz").with_info(step=4)
+    assert Batch.concat([one.drop_info("step"), other.drop_info("step")]).info == {"kind": "a"}
+    assert one.info == {"step": 3, "kind": "a"}
+    with pytest.raises(KeyError, match="no key 'stop'; its keys are"):
+        one.drop_info("stop")
+
+
+def test_no_column_of_cells_can_be_edited(tmp_path):
+    batch = example()
+    batch.save(tmp_path / "a.parquet")
+    edits = [
+        *(operator.methodcaller(name) for name in ("pop", "clear", "sort", "reverse")),
+        *(operator.methodcaller(name, "4") for name in ("append", "extend", "remove", "__iadd__")),
+        *(operator.methodcaller(name, 0) for name in ("__delitem__", "__imul__")),
+        *(operator.methodcaller(name, 0, "4") for name in ("insert", "__setitem__")),
+    ]
+    for result in (
+        batch.select("answer"),
+        batch[:],
+        batch[[0, 1, 2]],
+        batch.split([3])[0],
+        Batch.concat([batch]),
+        Batch({"answer": np.array(batch["answer"], object)}),
+        Batch.from_bytes(batch.to_bytes()),
+        Batch.load(tmp_path / "a.parquet"),
+        pickle.loads(pickle.dumps(batch)),
+        copy.deepcopy(batch),
+    ):
+        for edit in edits:
+            with pytest.raises(TypeError, match="read-only"):
+                edit(result["answer"])
+        assert result["answer"] == ["4", "9", None]
+
+
+def test_a_column_of_cells_is_a_list_everywhere_else():
+    column = example()["answer"]
+    for own in (column[:], column.copy(), copy.deepcopy(column), Batch.restore([[column]], PLAN)):
+        assert type(own) is list and own == column
+    nested = Batch({"all": [column]}, info={"answers": column})
+    assert Batch.from_json(nested.to_json()).equals(nested)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tailrace import Ragged
+from tailrace import Batch, Ragged
 
 
 @pytest.mark.parametrize("longest", [0, 1, 40])
@@ -19,3 +19,8 @@ def test_take_and_trim_match_the_rows_one_by_one(longest, trailing):
         assert ragged.take(indices).tolist() == [rows[index] for index in indices]
     assert ragged[:, 1:-2].tolist() == [row[1:-2] for row in rows]
     assert ragged[:, 50:].tolist() == [[]] * 300
+
+
+def test_cells_are_taken_in_order():
+    rows = np.random.default_rng(0).permutation(5000)
+    assert Batch({"cells": [[row] for row in range(5000)]})[rows]["cells"] == rows[:, None].tolist()

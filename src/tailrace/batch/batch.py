@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tailrace.batch import columns, files, formats, plans
-from tailrace.batch.columns import Column, Parts, as_column, same, share_offsets
+from tailrace.batch.columns import Cells, Column, Parts, as_column, same, share_offsets
 from tailrace.batch.ids import Ids, some
 from tailrace.batch.indices import as_offsets, as_row, as_rows, is_one_index
 from tailrace.batch.ragged import Ragged
@@ -37,10 +37,8 @@ class Batch:
         ids: Iterable[str] | None = None,
         info: Mapping[str, Any] | None = None,
     ) -> None:
-        for what, mapping in (("columns", columns), ("info", info)):
-            if mapping is not None and not isinstance(mapping, Mapping):
-                raise InputError(f"{what} must be a dict, not {reprlib.repr(mapping)}")
-        given = {name: as_column(f"column {name!r}", column) for name, column in (columns or {}).items()}
+        columns, info = _as_dict("columns", columns), _as_dict("info", info)
+        given = {name: as_column(f"column {name!r}", column) for name, column in columns.items()}
         self._ids = Ids.made_up(len(next(iter(given.values()), ()))) if ids is None else Ids.of(ids)
         for name, column in given.items():
             if not isinstance(name, str):
@@ -50,13 +48,14 @@ class Batch:
                     f"column {name!r} has {len(column)} rows, but the batch has {len(self._ids)}"
                 )
         self._columns = share_offsets(given)
-        self._info = dict(info or {})
+        self._info = info
 
     @staticmethod
     def _new(columns: dict[str, Column], ids: Ids, info: Mapping[str, Any]) -> "Batch":
         """Skip the checks, for parts that are known to fit."""
         batch = object.__new__(Batch)
-        batch._columns, batch._ids, batch._info = columns, ids, dict(info)
+        batch._columns = {name: Cells(one) if type(one) is list else one for name, one in columns.items()}
+        batch._ids, batch._info = ids, dict(info)
         return batch
 
     @property
@@ -108,6 +107,8 @@ class Batch:
             return {name: column[row] for name, column in self.items()}
         if isinstance(key, slice) and key.step in (None, 1):
             return self._new({name: column[key] for name, column in self.items()}, self._ids[key], self._info)
+        if isinstance(key, tuple):  # batch[0, 1] looks like a cell, and would be two rows
+            raise InputError(f"a batch takes one index, not {reprlib.repr(key)}: use take or select")
         return self.take(key)
 
     def equals(self, other: object) -> bool:
@@ -195,9 +196,9 @@ class Batch:
     def cut(self, plan: "Plan", rank: int) -> list["Batch"]: ...
     def cut(self, plan: "Plan", rank: int | None = None) -> list[list["Batch"]] | list["Batch"]:
         """The plan's micro-batches, as `[rank][step]`, or the steps of one rank. They share one copy."""
+        steps = plans.steps(plan, rank)
         if len(plan.order) != len(self):
             raise InputError(f"the plan is for {len(plan.order)} rows, but the batch has {len(self)}")
-        steps = plans.steps(plan, rank)
         parts = self.take(plans.rows(steps)).split([len(step) for step in steps])
         if rank is not None:
             return parts
@@ -215,7 +216,8 @@ class Batch:
         parts, order = plans.collect(outputs, plan, rank, lengths, Batch)
         if all(isinstance(part, Batch) for part in parts):
             return Batch.concat(parts).take(order)
-        return columns.take(columns.concat(parts), order)
+        restored = columns.take(columns.concat(parts), order)
+        return list(restored) if isinstance(restored, list) else restored
 
     # Columns
 
@@ -229,7 +231,7 @@ class Batch:
 
     def rename(self, names: Mapping[str, str] | None = None, /, **more: str) -> "Batch":
         """Rename columns, given as old name to new name."""
-        names = {**(names or {}), **more}
+        names = _as_dict("names", names) | more
         self.select(*names)
         renamed = {names.get(name, name): column for name, column in self.items()}
         if len(renamed) < len(self._columns):
@@ -238,11 +240,19 @@ class Batch:
 
     def with_columns(self, columns: Mapping[str, Any] | None = None, /, **more: Any) -> "Batch":
         """Add or replace columns, whose rows are in this batch's order."""
-        return Batch({**self._columns, **(columns or {}), **more}, ids=self._ids, info=self._info)
+        return Batch(self._columns | _as_dict("columns", columns) | more, ids=self._ids, info=self._info)
 
     def with_info(self, info: Mapping[str, Any] | None = None, /, **more: Any) -> "Batch":
         """Add or replace entries of `info`."""
-        return self._new(self._columns, self._ids, {**self._info, **(info or {}), **more})
+        return self._new(self._columns, self._ids, self._info | _as_dict("info", info) | more)
+
+    def drop_info(self, *keys: str) -> "Batch":
+        """Leave out these entries of `info`."""
+        for key in keys:
+            if key not in list(self._info):
+                raise KeyError(f"info has no key {key!r}; its keys are {list(self._info)}")
+        kept = {key: value for key, value in self._info.items() if key not in keys}
+        return self._new(self._columns, self._ids, kept)
 
     def with_ids(self, ids: Iterable[str]) -> "Batch":
         ids = Ids.of(ids)
@@ -254,7 +264,9 @@ class Batch:
         """Add the columns of `other`, which has the same ids in any order. Columns in both must be equal."""
         _need_batch("join", other)
         if self._ids != other._ids:
-            other = other.take(other._ids.rows_of(self._ids))
+            rows = other._ids.rows_of(self._ids)
+            taken = {name: columns.take(column, rows) for name, column in other.items()}
+            other = self._new(taken, self._ids, other._info)
         for name, column in other.items():
             if name in self and not same(self[name], column):
                 raise InputError(f"column {name!r} differs between the batches: drop or rename one")
@@ -263,7 +275,10 @@ class Batch:
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Batch":
         """Move the tensor and Ragged columns. Cells stay as they are."""
-        device = torch.device(device)
+        try:
+            device = torch.device(device)
+        except (TypeError, RuntimeError) as error:
+            raise InputError(f"a batch moves to a device, such as 'cuda:0', not to {device!r}") from error
         moved = {
             name: column if isinstance(column, list) else column.to(device, non_blocking=non_blocking)
             for name, column in self.items()
@@ -320,6 +335,12 @@ def _need_batch(action: str, value: Any) -> None:
         raise InputError(f"{action} needs a Batch, not {reprlib.repr(value)}")
 
 
+def _as_dict(what: str, mapping: Any) -> dict[str, Any]:
+    if not isinstance(mapping, Mapping | None):
+        raise InputError(f"{what} must be a dict, not {reprlib.repr(mapping)}")
+    return dict(mapping or {})
+
+
 def _names(names: Sequence[Any]) -> Sequence[str]:
     for name in names:
         if not isinstance(name, str):
@@ -332,9 +353,8 @@ def _merged_info(batches: Iterable[Batch]) -> dict[str, Any]:
     for batch in batches:
         for key, value in batch.info.items():
             if not same(info.setdefault(key, value), value):
-                raise InputError(
-                    f"info[{key!r}] differs: {reprlib.repr(info[key])} and {reprlib.repr(value)}"
-                )
+                both = f"{reprlib.repr(info[key])} and {reprlib.repr(value)}"
+                raise InputError(f"info[{key!r}] differs: {both}; drop_info removes it")
     return info
 
 

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from tailrace.batch import tensors
+from tailrace.batch.columns import Cells
 from tailrace.batch.tensors import Bytes
 from tailrace.errors import FormatError, InputError
 
@@ -79,9 +80,9 @@ class Writer:
             return value if -(2**63) <= value < 2**63 else {"$int": hex(value)}
         if kind is float:
             return value if math.isfinite(value) else {"$float": _float_name(value)}
-        if kind is list or kind is tuple:
+        if kind is list or kind is tuple or kind is Cells:
             items = [self.cell(item, depth + 1) for item in value]
-            return items if kind is list else {"$tuple": items}
+            return {"$tuple": items} if kind is tuple else items
         if kind is dict:
             if all(type(key) is str and key[:1] != "$" and is_unicode(key) for key in value):
                 return {key: self.cell(item, depth + 1) for key, item in value.items()}

@@ -4,7 +4,7 @@ import reprlib
 import sys
 from collections.abc import Sequence
 from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from torch import Tensor
@@ -17,6 +17,23 @@ from tailrace.errors import InputError
 
 Column = Ragged | Tensor | list[Any]
 
+_RUN = 2048
+
+
+class Cells(list[Any]):
+    """A column of cells: a list that refuses edits, since batches share it. Slices and copies are plain."""
+
+    __slots__ = ()
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("a batch's column is read-only: edit list(column), and give that to with_columns")
+
+    append = extend = insert = pop = remove = clear = sort = reverse = _refuse
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (), None, iter(self)
+
 
 class Parts(NamedTuple):
     """What a batch is made of, and what the formats read and write."""
@@ -27,14 +44,14 @@ class Parts(NamedTuple):
 
 
 def as_column(what: str, value: Any) -> Column:
-    if isinstance(value, Ragged):
+    if isinstance(value, Ragged | Cells):
         return value
     if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind not in "biufc":
-        return list(value) if value.dtype.kind in "mM" else list(value.tolist())
+        return Cells(value if value.dtype.kind in "mM" else value.tolist())
     if isinstance(value, Tensor | np.ndarray):
         return tensors.as_tensor(what, value)
     if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray):
-        return list(value)
+        return Cells(value)
     raise InputError(f"{what} must be a Ragged, a tensor or a list of cells, not {reprlib.repr(value)}")
 
 
@@ -44,8 +61,12 @@ def take(column: Column, rows: Ints) -> Column:
     if isinstance(column, Tensor):
         return tensors.take(column, rows)
     if len(rows) * 4 < len(column):
-        return [column[row] for row in rows.tolist()]
-    return list(np.fromiter(column, object, len(column)).take(rows).tolist())
+        return Cells([column[row] for row in rows.tolist()])
+    # In runs, so that each cell's reference count is fetched from memory once, not for every copy.
+    cells, taken = np.fromiter(column, object, len(column)), Cells()
+    for start in range(0, len(rows), _RUN):
+        list.extend(taken, cells.take(rows[start : start + _RUN]).tolist())
+    return taken
 
 
 def split(column: Column, edges: Ints) -> Sequence[Column]:
@@ -62,7 +83,7 @@ def concat(parts: Sequence[Any]) -> Column:
     if all(isinstance(part, Tensor) for part in parts):
         return tensors.concat(parts)
     if all(isinstance(part, list) for part in parts):
-        return list(chain.from_iterable(parts))
+        return Cells(chain.from_iterable(parts))
     kinds = sorted({type(part).__name__ for part in parts})
     raise InputError(f"cannot concatenate a {' with a '.join(kinds)}")
 
@@ -91,7 +112,7 @@ def same(one: Any, other: Any) -> bool:
         return True
     if isinstance(one, Tensor) and isinstance(other, Tensor):
         return tensors.same_tensor(one, other)
-    if type(one) is not type(other):
+    if type(one) is not type(other) and {type(one), type(other)} != {list, Cells}:
         return False
     if isinstance(one, Ragged):
         return one.equals(other)
@@ -153,8 +174,10 @@ def pickled(value: Any, done: dict[int, Any]) -> Any:
         result = tensors.Pickled(value)
     elif type(value) is dict:
         result = dict(zip(value, _pickled_all(list(value.values()), done), strict=True))
-    elif type(value) in (list, tuple):
-        result = type(value)(_pickled_all(value, done))
+    elif type(value) in (list, Cells):
+        result = list(_pickled_all(value, done))
+    elif type(value) is tuple:
+        result = tuple(_pickled_all(value, done))
     done[id(value)] = result
     return result
 

@@ -10,7 +10,7 @@ from typing import Any, overload
 import numpy as np
 import torch
 
-from tailrace.batch.indices import Ints, has_repeats, offsets_of
+from tailrace.batch.indices import Ints, has_repeats, is_one_index, offsets_of
 from tailrace.batch.ragged import Ragged
 from tailrace.batch.tensors import from_raw, windows
 from tailrace.errors import InputError
@@ -32,7 +32,7 @@ class Ids(Sequence[str]):
     def of(ids: Iterable[str]) -> "Ids":
         if isinstance(ids, Ids):
             return ids
-        if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+        if isinstance(ids, str | bytes | set | frozenset) or not isinstance(ids, Iterable):
             raise InputError(f"ids must be a sequence of strings, not {reprlib.repr(ids)}")
         ids = list(ids)
         try:
@@ -127,6 +127,10 @@ class Ids(Sequence[str]):
     def __getitem__(self, key: int | slice) -> "str | Ids":
         if isinstance(key, slice):
             return Ids(self.packed[key])
+        if not is_one_index(key):
+            raise InputError(
+                f"ids take a row number or a slice, not {reprlib.repr(key)}: use batch[rows].ids"
+            )
         return bytes(self.packed[key].numpy()).decode()
 
     def __iter__(self) -> Iterator[str]:

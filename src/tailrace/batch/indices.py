@@ -1,6 +1,5 @@
 """Row numbers, lengths and offsets: read from whatever a user holds, checked, and kept as int64 arrays."""
 
-import operator
 import reprlib
 from typing import Any
 
@@ -14,10 +13,7 @@ Ints = NDArray[np.int64]
 
 
 def as_ints(name: str, value: Any) -> Ints:
-    array = _as_array(name, value)
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise InputError(f"{name} must be a sequence of integers, not {reprlib.repr(value)}")
-    return array.astype(np.int64)
+    return _checked_ints(name, _as_array(name, value), value)
 
 
 def as_offsets(name: str, lengths: Any, total: int) -> Ints:
@@ -40,7 +36,7 @@ def as_rows(indices: Any, count: int) -> Ints:
         if len(array) != count:
             raise InputError(f"a mask of {len(array)} entries cannot select from {count} rows")
         return np.flatnonzero(array)
-    rows = as_ints("indices", array)
+    rows = _checked_ints("indices", array, indices)
     for extreme in (array.min(), array.max()) if len(rows) else ():
         as_row(extreme, count)
     rows[rows < 0] += count
@@ -48,7 +44,11 @@ def as_rows(indices: Any, count: int) -> Ints:
 
 
 def as_row(index: Any, count: int) -> int:
-    row = operator.index(index)
+    row = index.item() if hasattr(index, "item") else index
+    if isinstance(row, bool):  # as from `batch[batch["source"] == "math"]`, since a list compares as a whole
+        raise InputError(f"{row} is neither a row number nor a mask, which has a bool for each row")
+    if not isinstance(row, int):
+        raise InputError(f"a row number must be an integer, not {reprlib.repr(index)}")
     if not -count <= row < count:
         raise IndexError(f"row {row} is out of range for {count} rows")
     return row % count
@@ -56,6 +56,13 @@ def as_row(index: Any, count: int) -> int:
 
 def is_one_index(key: Any) -> bool:
     return isinstance(key, int) or getattr(key, "ndim", None) == 0
+
+
+def sorting(rows: Ints, count: int) -> Ints:
+    """`argsort` of distinct row numbers below `count`, in linear time."""
+    places = np.full(count, -1, np.int64)
+    places[rows] = np.arange(len(rows))
+    return places[places >= 0]
 
 
 def has_repeats(numbers: Ints) -> bool:
@@ -73,6 +80,12 @@ def spread(starts: Ints, lengths: Ints) -> Ints:
     """Every position of the spans that begin at `starts`."""
     offsets = offsets_of(lengths)
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+
+
+def _checked_ints(name: str, array: NDArray[Any], given: Any) -> Ints:
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise InputError(f"{name} must be a sequence of integers, not {reprlib.repr(given)}")
+    return array.astype(np.int64)
 
 
 def _as_array(name: str, value: Any) -> NDArray[Any]:

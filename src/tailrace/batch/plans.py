@@ -1,13 +1,14 @@
 """Matching a plan's steps with the outputs that were computed for them."""
 
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from tailrace.batch.columns import as_column
-from tailrace.batch.indices import Ints, as_ints
+from tailrace.batch.indices import Ints, as_ints, sorting
 from tailrace.batch.ragged import Ragged
 from tailrace.errors import InputError, whole_number
 
@@ -30,6 +31,9 @@ def collect(
     """The outputs, each with its step's rows, and the order that undoes the plan once they are joined."""
     ranks = _ranks(plan, rank)
     outputs = outputs if rank is None else [outputs]
+    if not isinstance(outputs, Iterable):
+        raise InputError(f"outputs must hold a list for each rank, not {reprlib.repr(outputs)}")
+    outputs = list(outputs)
     wanted = [len(plan.indices[number]) for number in ranks]
     found = [len(own) if isinstance(own, Sequence) else type(own).__name__ for own in outputs]
     if found != wanted:
@@ -37,7 +41,7 @@ def collect(
     if lengths is not None and len(lengths := as_ints("lengths", lengths)) != len(plan.order):
         raise InputError(f"the plan is for {len(plan.order)} rows, but there are {len(lengths)} lengths")
 
-    order = np.argsort(rows(steps(plan, rank)))
+    order = sorting(rows(steps(plan, rank)), len(plan.order))
     parts = []
     for number, own in zip(ranks, outputs, strict=True):
         for step, (output, indices) in enumerate(zip(own, plan.indices[number], strict=True)):
@@ -55,6 +59,8 @@ def collect(
 
 
 def _ranks(plan: "Plan", rank: int | None) -> Sequence[int]:
+    if not hasattr(plan, "indices") or not hasattr(plan, "order"):
+        raise InputError(f"plan must be what tailrace.plan returns, not {reprlib.repr(plan)}")
     if rank is None:
         return range(len(plan.indices))
     if whole_number("rank", rank, 0) >= len(plan.indices):
