@@ -222,15 +222,16 @@ def test_bad_input_is_named(lengths, options, message):
         plan(lengths, **options)
 
 
-def test_a_plan_is_a_read_only_value():
+def test_a_plan_is_a_value_whose_arrays_index_tensors():
     result = plan([1500, 1000, 400, 200], ranks=2, max_tokens=1500)
     assert repr(result).startswith("Plan(rows=4, ranks=2, steps=2, tokens per rank 1,400 to 1,700")
     assert result != plan([1500, 1000, 400, 201], ranks=2, max_tokens=1500)
     for same in (result, pickle.loads(pickle.dumps(result)), copy.deepcopy(result)):
         assert same == result and hash(same) == hash(result)
         for array in (same.order, same.inverse, same.tokens, same.sizes, same.indices[0][0]):
-            with pytest.raises(ValueError, match="read-only"):
-                array[0] = 1
+            assert array.flags.writeable  # or torch warns, though only once in a process
+        rows = torch.arange(4)
+        assert rows[same.order][same.inverse].equal(rows)
         with pytest.raises(dataclasses.FrozenInstanceError):
             same.indices = ()
 

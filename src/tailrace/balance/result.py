@@ -13,19 +13,16 @@ Ints = NDArray[np.int64]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
-    """Which rows each rank takes at each step. Made by `plan`, and read-only.
+    """Which rows each rank takes at each step. Made by `plan`.
 
     `order` lists every row once, rank by rank and step by step. `sizes` and `tokens` are ranks x steps
-    arrays of each micro-batch's rows and tokens.
+    arrays of each micro-batch's rows and tokens. Do not write to them: they are not locked only because torch
+    warns whenever a locked array indexes a tensor.
     """
 
     order: Ints
     sizes: Ints
     tokens: Ints
-
-    def __post_init__(self) -> None:
-        for array in (self.order, self.sizes, self.tokens):
-            array.flags.writeable = False
 
     @property
     def ranks(self) -> int:
@@ -47,7 +44,6 @@ class Plan:
         """The way back: `rows[plan.order][plan.inverse]` is `rows`."""
         inverse = np.empty_like(self.order)
         inverse[self.order] = np.arange(len(self.order))
-        inverse.flags.writeable = False
         return inverse
 
     def __eq__(self, other: object) -> bool:
@@ -57,7 +53,7 @@ class Plan:
         return hash(self._value())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Through the constructor, so that a copy is read-only too and caches are left behind.
+        # Through the constructor, so that caches are left behind.
         return Plan, (self.order, self.sizes, self.tokens)
 
     def __repr__(self) -> str:
