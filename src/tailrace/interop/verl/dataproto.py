@@ -21,8 +21,6 @@ from tailrace.interop import _foreign
 from tailrace.interop._foreign import ID, OURS, SEQUENCES
 from tailrace.interop._padded import Frame, mask_of, pad, unpad
 
-__all__ = ["from_dataproto", "get_seqlen_balanced_partitions", "to_dataproto"]
-
 _KEYS = {"prompt_ids": "prompts", "response_ids": "responses", "logprobs": "rollout_log_probs"}
 _TOKENS = ("prompts", "responses", "input_ids")
 _DERIVED = ("input_ids", "attention_mask", "position_ids", "rm_scores", "uid")
