@@ -35,7 +35,7 @@ test: .venv/installed
 	$(BIN)/pytest -q
 
 test-interop: .venv-interop/installed
-	$(PEERS)/pytest -q tests/interop --require-peers
+	$(PEERS)/pytest -q tests/interop tests/runs/test_shards.py --require-peers
 
 lint: .venv/installed
 	$(BIN)/ruff check .

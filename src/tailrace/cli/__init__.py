@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from tailrace.cli.report import report
 from tailrace.cli.rollout import rollout
 from tailrace.cli.simulate import simulate
 from tailrace.cli.terminal import plain
@@ -12,6 +13,7 @@ from tailrace.errors import InputError, TailraceError
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(rollout)
 app.command()(simulate)
+app.command()(report)
 
 
 @app.callback()
