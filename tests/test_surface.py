@@ -7,7 +7,9 @@ import tailrace as tr
 
 PUBLIC = {
     tr: "Batch DeadlineError EngineError FormatError InputError Plan Prompts Ragged Rollout RolloutError "
-    "Run Sampling TailraceError engines plan read_prompts training",
+    "Run Sampling TailraceError engines plan read_prompts training "
+    "WorkerError WorkerGroup register through_store "
+    "BatchMeta ExhaustedError Store StoreError",
     tr.engines: "Costs Engine Local Request Result Simulated Specs",
 }
 

@@ -3,7 +3,17 @@
 from typing import TYPE_CHECKING
 
 from tailrace import _lazy
-from tailrace.errors import DeadlineError, EngineError, FormatError, InputError, RolloutError, TailraceError
+from tailrace.errors import (
+    DeadlineError,
+    EngineError,
+    ExhaustedError,
+    FormatError,
+    InputError,
+    RolloutError,
+    StoreError,
+    TailraceError,
+    WorkerError,
+)
 
 if TYPE_CHECKING:
     from tailrace import engines, training
@@ -12,20 +22,27 @@ if TYPE_CHECKING:
     from tailrace.prompts import Prompts, read_prompts
     from tailrace.rollout import Rollout, Sampling
     from tailrace.runs import Run
+    from tailrace.store import BatchMeta, Store
+    from tailrace.workers import WorkerGroup, register, through_store
 else:
     __getattr__ = _lazy.exports(
         __name__,
         {
             "Batch": "batch",
+            "BatchMeta": "store",
             "Plan": "balance",
             "Prompts": "prompts",
             "Ragged": "batch",
             "Rollout": "rollout",
             "Run": "runs",
             "Sampling": "rollout",
+            "Store": "store",
+            "WorkerGroup": "workers",
             "engines": "engines",
             "plan": "balance",
             "read_prompts": "prompts",
+            "register": "workers",
+            "through_store": "workers",
             "training": "training",
         },
     )
@@ -33,8 +50,10 @@ else:
 __version__ = "0.1.0"
 __all__ = [
     "Batch",
+    "BatchMeta",
     "DeadlineError",
     "EngineError",
+    "ExhaustedError",
     "FormatError",
     "InputError",
     "Plan",
@@ -44,10 +63,16 @@ __all__ = [
     "RolloutError",
     "Run",
     "Sampling",
+    "Store",
+    "StoreError",
     "TailraceError",
+    "WorkerError",
+    "WorkerGroup",
     "engines",
     "plan",
     "read_prompts",
+    "register",
+    "through_store",
     "training",
 ]
 

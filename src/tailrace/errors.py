@@ -5,7 +5,17 @@ import operator
 from numbers import Real
 from typing import Any
 
-__all__ = ["DeadlineError", "EngineError", "FormatError", "InputError", "RolloutError", "TailraceError"]
+__all__ = [
+    "DeadlineError",
+    "EngineError",
+    "ExhaustedError",
+    "FormatError",
+    "InputError",
+    "RolloutError",
+    "StoreError",
+    "TailraceError",
+    "WorkerError",
+]
 
 
 class TailraceError(Exception):
@@ -22,6 +32,26 @@ class FormatError(InputError):
 
 class EngineError(TailraceError, RuntimeError):
     """An engine failed or died."""
+
+
+class StoreError(TailraceError, RuntimeError):
+    """A store is closed, died or ran out of memory. `lost` has the ids of rows that went with a node."""
+
+    def __init__(self, message: str, lost: list[str] | None = None) -> None:
+        super().__init__(message)
+        self.lost = lost or []
+
+
+class WorkerError(TailraceError, RuntimeError):
+    """A worker raised or died, or its group has ended. `rank` is the worker's, where there is one."""
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
+class ExhaustedError(TailraceError, EOFError):
+    """A sealed partition has no more rows for a task."""
 
 
 class DeadlineError(TailraceError, TimeoutError):

@@ -1,0 +1,219 @@
+"""What clients and the ledger say to each other, as MessagePack. Payloads travel beside it, unread."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+from numpy.typing import NDArray
+
+from tailrace.errors import ExhaustedError, FormatError, InputError, StoreError, TailraceError
+
+Ints = NDArray[np.int64]
+Count = Annotated[int, Meta(ge=1, le=2**62)]
+Group = int | str | None
+
+GROUP = "group"  # the one column whose values the ledger knows
+# A place says where one column of one row is. A chunk is the payload of one put; 0 is no chunk.
+CHUNK, POSITION, LENGTH, BYTES = range(4)
+NO_LENGTH = -1  # of a column that is not ragged
+LONGEST_WAIT = 0.5  # a client asks again after this many seconds, so that it can give up in between
+
+
+class Kind(Struct, array_like=True, frozen=True):
+    """The type of a column: enough to make one without rows."""
+
+    form: str  # tensor, ragged, nested or cells
+    dtype: str = ""
+    trailing: tuple[int, ...] = ()
+
+
+class Message(Struct, tag=True, array_like=True):
+    pass
+
+
+class Waits(Message, kw_only=True):
+    wait: Annotated[float, Meta(ge=0, le=LONGEST_WAIT)] = 0.0
+
+
+class Put(Waits):
+    """Without a payload, it only asks whether there is room."""
+
+    partition: str
+    ids: list[str]
+    columns: dict[str, Kind]
+    sizes: bytes  # rows x columns x (length, bytes)
+    groups: list[Group] | None = None
+    add: bool = True  # whether rows may be new
+    replacing: int = 0  # a chunk: only what is still in it is written
+
+
+class Get(Message):
+    partition: str
+    ids: list[str]
+    columns: list[str] | None = None
+
+
+class Drop(Message):
+    partition: str
+    ids: list[str]
+
+
+class Seat(Struct, frozen=True):
+    """All ranks of a lane get the same claims, in the same order."""
+
+    lane: int
+    rank: Annotated[int, Meta(ge=0)]
+    ranks: Count
+
+
+class Claim(Waits):
+    partition: str
+    task: str
+    columns: list[str]
+    rows: Count | None = None
+    tokens: Count | None = None
+    by: list[str] = []
+    groups: Count | None = None
+    group_size: Count | None = None
+    seat: Seat | None = None
+
+
+class Finish(Message):
+    """Ends the sender's claim. Rows that go back use up an attempt if there is a reason."""
+
+    acknowledge: bool
+    reason: str | None = None
+
+
+class Declare(Message):
+    partition: str
+    tasks: list[str]
+
+
+class Seal(Message):
+    partition: str
+
+
+class Clear(Message):
+    partition: str
+
+
+class Measure(Message):
+    pass
+
+
+class Snapshot(Message):
+    pass
+
+
+class Progress(Struct):
+    """What a task has done with the rows that are still stored, by id."""
+
+    acknowledged: int
+    done: list[str]
+    failed: dict[str, str]
+    attempts: dict[str, Count]
+
+
+class State(Struct):
+    """A partition, apart from its rows."""
+
+    sealed: bool
+    declared: list[str]
+    tasks: dict[str, Progress]
+
+
+class Restore(Message):
+    partition: str
+    state: State
+
+
+class Settings(Struct):
+    max_bytes: Count | None
+    attempts: Count
+
+
+class Done(Message):
+    pass
+
+
+class Waiting(Message):
+    reason: str
+
+
+class Refused(Message):
+    error: str
+    text: str
+
+
+class Found(Message):
+    """Where rows are. The payloads of `chunks` come with it, in that order."""
+
+    partition: str
+    ids: list[str]  # left out where they were asked for
+    columns: dict[str, Kind]
+    places: bytes  # rows x columns x (chunk, position)
+    chunks: list[int]
+
+
+class Granted(Message):
+    ids: list[str]
+    columns: dict[str, Kind]
+    lengths: bytes  # rows x columns
+
+
+class Stats(Message):
+    stats: dict[str, Any]
+
+
+class Contents(Message):
+    settings: Settings
+    partitions: list[tuple[Found, State]]
+
+
+Request = Put | Get | Drop | Claim | Finish | Declare | Seal | Clear | Measure | Snapshot | Restore
+Reply = Done | Waiting | Refused | Found | Granted | Stats | Contents
+Answer = tuple[Reply, Sequence[Any]]  # with payloads
+
+ERRORS = {error.__name__: error for error in (ExhaustedError, FormatError, InputError, StoreError)}
+_REQUESTS, _REPLIES = msgspec.msgpack.Decoder(Request), msgspec.msgpack.Decoder(Reply)
+
+
+def encode(message: Message) -> bytes:
+    try:
+        return msgspec.msgpack.encode(message)
+    except (UnicodeEncodeError, OverflowError) as error:
+        raise InputError(f"the store takes only valid Unicode and 64-bit numbers: {error}") from None
+
+
+def request(data: Any) -> Request:
+    return _decode(_REQUESTS, data)  # type: ignore[no-any-return]
+
+
+def reply(data: Any) -> Reply:
+    return _decode(_REPLIES, data)  # type: ignore[no-any-return]
+
+
+def _decode(decoder: "msgspec.msgpack.Decoder[Any]", data: Any) -> Any:
+    try:
+        return decoder.decode(data)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise FormatError(f"a message is malformed: {error}") from None
+
+
+def refusal(error: TailraceError) -> Answer:
+    return Refused(type(error).__name__, str(error)), ()
+
+
+def ints(data: bytes, *shape: int) -> Ints:
+    try:
+        return np.frombuffer(data, np.int64).reshape(shape)
+    except ValueError:
+        raise FormatError(f"a message has {len(data)} bytes for numbers of shape {shape}") from None
+
+
+def some(names: Sequence[str]) -> str:
+    """The first few names, for a message."""
+    return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")

@@ -1,0 +1,163 @@
+"""One task's way through a partition.
+
+Each row is in one state: it lacks a column, or is ready, held, done or failed. The queue is kept up to date as
+rows are written, so that a claim costs the same however many rows are stored.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from itertools import chain, islice
+
+import numpy as np
+
+from tailrace.errors import InputError
+from tailrace.store.messages import GROUP, LENGTH, Claim, Granted, Group, Progress, Seat
+from tailrace.store.table import Table
+
+
+@dataclass(eq=False)
+class Holding:
+    """The rows of one claim. With a seat, several ranks hold them together."""
+
+    slots: dict[int, None]
+    granted: Granted
+    seat: Seat | None
+    joined: set[int] = field(default_factory=set)
+    finished: int = 0
+
+
+class Task:
+    def __init__(self, name: str, table: Table) -> None:
+        self.name, self.table = name, table
+        self.columns: frozenset[str] | None = None  # as last claimed
+        self.group_size: int | None = None
+        self.ready: OrderedDict[int, Group] = OrderedDict()
+        self.held: dict[int, Holding] = {}
+        self.done: set[int] = set()
+        self.failed: dict[int, str] = {}
+        self.attempts: dict[int, int] = {}
+        self.holdings: dict[Holding, None] = {}
+        self.acknowledged = 0
+        self._members: dict[Group, dict[int, None]] = {}  # the ready rows of each group
+        self.whole: OrderedDict[Group, None] = OrderedDict()
+
+    @property
+    def lacking(self) -> int:
+        return len(self.table.slots) - sum(map(len, (self.ready, self.held, self.done, self.failed)))
+
+    def is_lacking(self, slot: int) -> bool:
+        return not (slot in self.ready or slot in self.held or slot in self.done or slot in self.failed)
+
+    def need(self, columns: frozenset[str], group_size: int | None) -> None:
+        if (columns, group_size) != (self.columns, self.group_size):
+            self.columns, self.group_size = columns, group_size
+            self._withdraw(list(self.ready))
+            self.offer(list(self.table.slots.values()))
+
+    def offer(self, slots: list[int], *, first: bool = False) -> None:
+        """Queue those of these rows that have the columns and are not spoken for."""
+        if self.columns is None:
+            return
+        if self.group_size:
+            groups = self.table.groups
+            self._withdraw([slot for slot in slots if self.ready.get(slot) != groups.get(slot)])
+        slots = list(filter(self.is_lacking, self.table.having(slots, self.columns)))
+        for slot in reversed(slots) if first else slots:
+            group = self.ready[slot] = self.table.groups.get(slot) if self.group_size else None
+            if first:
+                self.ready.move_to_end(slot, last=False)
+        for slot in slots if self.group_size else ():
+            if (group := self.ready[slot]) is not None:
+                members = self._members.setdefault(group, {})
+                members[slot] = None
+                if len(members) == self.group_size:
+                    self.whole[group] = None
+                    self.whole.move_to_end(group, last=not first)
+
+    def choose(self, claim: Claim) -> tuple[list[int], bool]:
+        """The next rows, and whether they fill the claim."""
+        if claim.groups:
+            groups = list(islice(self.whole, claim.groups))
+            members = (islice(self._members[group], self.group_size) for group in groups)
+            return list(chain.from_iterable(members)), len(groups) == claim.groups
+        most = claim.rows or len(self.ready) + 1
+        if not claim.tokens:
+            return list(islice(self.ready, most)), len(self.ready) >= most
+        count = 64
+        while True:  # look at twice as many each time, so that the cost follows the claim and not the queue
+            slots = list(islice(self.ready, min(count, most)))
+            lengths = self.table.read(slots, claim.by)[..., LENGTH]
+            if (lengths < 0).any():
+                raise InputError(f"a token budget needs ragged columns, but by={claim.by} names another")
+            totals = lengths.sum(axis=1).cumsum()
+            fitting = int(np.searchsorted(totals, claim.tokens, side="right"))
+            if fitting < len(slots) or fitting == most:
+                return slots[: max(fitting, 1)], True  # a row over the budget goes alone
+            if len(slots) < count:
+                return slots, bool(slots) and int(totals[-1]) == claim.tokens
+            count *= 2
+
+    def hold(self, slots: list[int], granted: Granted, seat: Seat | None) -> Holding:
+        holding = Holding(dict.fromkeys(slots), granted, seat)
+        self._withdraw(slots)
+        self.held.update(dict.fromkeys(slots, holding))
+        self.holdings[holding] = None
+        return holding
+
+    def acknowledge(self, holding: Holding) -> list[int]:
+        slots = self._let_go(holding)
+        self.done.update(slots)
+        self.acknowledged += len(slots)
+        return slots
+
+    def give_back(self, holding: Holding, reason: str | None, most_attempts: int) -> None:
+        slots = self._let_go(holding)
+        if reason is not None:
+            for slot in slots:
+                self.attempts[slot] = self.attempts.get(slot, 0) + 1
+                if self.attempts[slot] >= most_attempts:
+                    self.failed[slot] = reason
+        self.offer(slots, first=True)
+
+    def fail_broken_groups(self) -> None:
+        reason = f"the partition ended with fewer than {self.group_size} rows of its {GROUP}"
+        self.failed.update(dict.fromkeys(self.ready, reason))
+        self._withdraw(list(self.ready))
+
+    def forget(self, slots: list[int]) -> None:
+        self._withdraw(slots)
+        self.done.difference_update(slots)
+        for slot in slots if self.held or self.failed or self.attempts else ():
+            self.failed.pop(slot, None)
+            self.attempts.pop(slot, None)
+            if holding := self.held.pop(slot, None):
+                del holding.slots[slot]
+
+    def progress(self) -> Progress:
+        ids = self.table.ids
+        failed = {ids[slot]: reason for slot, reason in self.failed.items()}
+        attempts = {ids[slot]: count for slot, count in self.attempts.items()}
+        return Progress(self.acknowledged, self.table.named(sorted(self.done)), failed, attempts)
+
+    def resume(self, progress: Progress) -> None:
+        self.acknowledged = progress.acknowledged
+        self.failed = dict(zip(self.table.find(list(progress.failed)), progress.failed.values(), strict=True))
+        self.done = set(self.table.find(progress.done)) - self.failed.keys()
+        slots = self.table.find(list(progress.attempts))
+        self.attempts = dict(zip(slots, progress.attempts.values(), strict=True))
+
+    def _let_go(self, holding: Holding) -> list[int]:
+        del self.holdings[holding]
+        for slot in holding.slots:
+            del self.held[slot]
+        return list(holding.slots)
+
+    def _withdraw(self, slots: list[int]) -> None:
+        for slot in slots:
+            if (group := self.ready.pop(slot, None)) is not None:
+                members = self._members[group]
+                del members[slot]
+                if len(members) < (self.group_size or 0) or not members:
+                    self.whole.pop(group, None)
+                if not members:
+                    del self._members[group]
