@@ -13,7 +13,15 @@ def test_the_public_names():
     assert {name: getattr(interop, name).__all__ for name in interop.__all__} == {
         "areal": ["MicroBatchSpec", "SequenceSample", "SequenceSplitSpec", "flat2d"],
         "tensordict": ["from_tensordict", "to_tensordict"],
-        "verl": ["from_dataproto", "get_seqlen_balanced_partitions", "to_dataproto"],
+        "verl": [
+            "dataproto_to_meta",
+            "dispatch_mode",
+            "from_dataproto",
+            "get_seqlen_balanced_partitions",
+            "meta_to_dataproto",
+            "through_store",
+            "to_dataproto",
+        ],
     }
 
 

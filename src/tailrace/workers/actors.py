@@ -1,0 +1,65 @@
+"""Ranks as Ray actors, which end with the driver that owns them."""
+
+import contextlib
+from concurrent.futures import Future, wait
+from typing import Any
+
+import ray
+
+from tailrace.errors import InputError
+from tailrace.workers.host import Host
+
+_EXIT_SECONDS = 5
+
+
+class Actor(Host):
+    def address(self) -> str:
+        return str(ray.util.get_node_ip_address())
+
+
+class Ranks:
+    """As `local.Ranks`."""
+
+    def __init__(self) -> None:
+        if not ray.is_initialized():
+            raise InputError("backend='ray' needs a cluster: call ray.init() first")
+        self._actor = ray.remote(Actor)
+        self._actors: list[Any] = []
+
+    def gpus(self) -> int:
+        return int(ray.cluster_resources().get("GPU", 0))
+
+    def add(self, gpu: bool) -> int:
+        # No CPU is reserved, so that a group never waits for the cores of another that is idle.
+        options = {"num_gpus": 1} if gpu else {"scheduling_strategy": "SPREAD"}
+        self._actors.append(self._actor.options(num_cpus=0, **options).remote())
+        return 0  # Ray shows an actor only its own GPU
+
+    def address(self) -> Future[str]:
+        return _reply(self._actors[0].address.remote())
+
+    def ask(self, rank: int, message: bytes) -> Future[bytes]:
+        return _reply(self._actors[rank].answer.remote(message))
+
+    def stop(self, gently: bool) -> None:
+        if not ray.is_initialized():
+            return
+        # The handles of a cluster that was shut down are refused, and their actors are gone.
+        with contextlib.suppress(ray.exceptions.RayError, ValueError):
+            if gently:
+                wait([_reply(actor.close.remote()) for actor in self._actors], _EXIT_SECONDS)
+            for actor in self._actors:
+                ray.kill(actor)
+
+
+def _reply(reference: Any) -> Future[Any]:
+    reply: Future[Any] = Future()
+
+    def relay(done: Future[Any]) -> None:
+        if (error := done.exception()) is None:
+            reply.set_result(done.result())
+        else:
+            reply.set_exception(ConnectionError(f"was lost: {error}"))
+
+    reference.future().add_done_callback(relay)
+    return reply

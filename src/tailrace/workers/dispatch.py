@@ -1,0 +1,133 @@
+"""`register`: how a call's rows are shared out, and how the results come together again."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from tailrace.balance import plan
+from tailrace.batch import Batch, Ragged, columns
+from tailrace.batch.ids import Ids
+from tailrace.batch.indices import Ints
+from tailrace.errors import InputError
+from tailrace.store import BatchMeta
+from tailrace.workers.conversion import Arguments, Function, through_store
+from tailrace.workers.rows import aligned, column_names, in_order
+
+Rows = Batch | BatchMeta
+SPLITTING = ("even", "balanced")
+MARK = "_tailrace_dispatch"
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Which of the caller's rows a worker was given."""
+
+    rows: Ints
+    ids: Ids
+
+
+class Dispatch:
+    def __init__(self, mode: str, by: str | Iterable[str] | None, modes: Sequence[str]) -> None:
+        if mode not in modes:
+            raise InputError(f"dispatch must be one of {', '.join(map(repr, modes))}, not {mode!r}")
+        if by is not None and mode != "balanced":
+            raise InputError(f"by={by!r} needs dispatch='balanced', not {mode!r}")
+        self.mode, self.by = mode, column_names("by", "tokens" if by is None else by)
+        if not self.by:
+            raise InputError("by must name at least one column")
+
+    def split(self, arguments: Arguments, count: int) -> list[tuple[Shard, Arguments]]:
+        """Every Batch and BatchMeta is split alike. Other arguments go to each shard."""
+        if not (found := arguments.find(Rows)):
+            raise InputError(f"dispatch={self.mode!r} needs a Batch or a BatchMeta among the arguments")
+        ids = found[0].ids
+        arguments = arguments.map(Rows, lambda rows: in_order(rows, ids, "every argument that is split"))
+        if self.mode == "even":
+            indices = np.array_split(np.arange(len(ids)), count)
+        else:
+            lengths = sum(_lengths(arguments.find(Rows), name) for name in self.by)
+            indices = [steps[0] for steps in plan(lengths, ranks=count).indices]
+        return [
+            (Shard(own, ids.take(own)), arguments.map(Rows, lambda rows, own=own: rows.take(own)))
+            for own in indices
+        ]
+
+
+def register(
+    function: Function | None = None,
+    /,
+    *,
+    dispatch: str = "all",
+    by: str | Iterable[str] | None = None,
+    columns: str | Iterable[str] | None = None,
+    store: bool = True,
+) -> Any:
+    """Make a method, sync or async, callable on a `WorkerGroup`.
+
+    Args:
+        dispatch: "all" calls every rank, and "first" only rank 0. "even" splits the rows by their number,
+            and "balanced" by their tokens.
+        by: The ragged columns whose tokens are balanced: "tokens" unless given.
+        columns, store: As for `through_store`.
+    """
+    how = Dispatch(dispatch, by, ("all", "first", *SPLITTING))
+    convert = through_store(columns=columns, store=store)
+
+    def decorate(function: Function) -> Any:
+        method = convert(function)
+        setattr(method, MARK, how)
+        return method
+
+    return decorate if function is None else decorate(function)
+
+
+def joined(shards: Sequence[Shard], results: Sequence[Any]) -> Any:
+    """Results that have rows, as one in the caller's order. Any others as a list, one for each shard."""
+    numbers = [number for number, shard in enumerate(shards) if len(shard.rows)] or [0]
+    if not any(_has_rows(results[number]) for number in numbers):
+        return list(results)
+    if len(kinds := {type(results[number]).__name__ for number in numbers}) > 1:
+        raise InputError(f"the shards must return one type, not {' and '.join(sorted(kinds))}")
+    parts = []
+    for number in numbers:
+        try:
+            parts.append(_part(results[number], shards[number]))
+        except InputError as error:
+            raise InputError(f"shard {number}: {error}") from None
+    order = np.argsort(np.concatenate([shards[number].rows for number in numbers]))
+    if isinstance(parts[0], Rows):
+        return type(parts[0]).concat(parts).take(order)
+    return columns.take(columns.concat(parts), order)
+
+
+def _has_rows(result: Any) -> bool:
+    return isinstance(result, Rows | Ragged | list) or (
+        isinstance(result, Tensor | np.ndarray) and result.ndim > 0
+    )
+
+
+def _part(result: Any, shard: Shard) -> Any:
+    if isinstance(result, Rows):
+        return aligned(result, shard.ids)
+    if len(result) != len(shard.rows):
+        raise InputError(
+            f"a {type(result).__name__} of {len(result)} was returned for {len(shard.rows)} rows; "
+            "return what is not for each row in a dict"
+        )
+    return columns.as_column("the result", result)
+
+
+def _lengths(arguments: list[Any], name: str) -> Any:
+    rows = next((rows for rows in arguments if name in rows.columns), None)
+    if rows is None:
+        raise InputError(
+            f"there is no column {name!r} to balance by; set by= to one of {arguments[0].columns}"
+        )
+    if isinstance(rows, BatchMeta):
+        return rows.lengths(name)
+    if not isinstance(rows[name], Ragged):
+        raise InputError(f"by={name!r} must name a Ragged column, not a {type(rows[name]).__name__}")
+    return rows[name].lengths

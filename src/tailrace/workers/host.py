@@ -1,0 +1,98 @@
+"""The worker's side of a group: one user's object, and the requests that both backends carry to it."""
+
+import asyncio
+import contextlib
+import inspect
+import ipaddress
+import os
+import pickle
+import socket
+import sys
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from tailrace.errors import InputError
+from tailrace.workers.conversion import Arguments, Unstored
+
+
+@dataclass(frozen=True)
+class Failure:
+    traceback: str
+    error: bytes | None  # pickled apart, since it may not load again
+
+
+def request(name: str, *args: Any) -> bytes:
+    """Asks for the `Host` method of this name. Classes of a script or a notebook travel by value."""
+    try:
+        return bytes(cloudpickle.dumps((name, args)))
+    except (pickle.PicklingError, TypeError) as error:
+        raise InputError(f"what is sent to workers must pickle: {error}") from error
+
+
+class Host:
+    def __init__(self) -> None:
+        self._listener: int | None = None
+        self._worker: Any = None
+        self._result: Any = None
+        self._loop = asyncio.Runner()
+
+    def answer(self, message: bytes) -> bytes:
+        try:
+            name, args = pickle.loads(message)
+            return bytes(cloudpickle.dumps(getattr(self, name)(*args)))
+        except (Exception, asyncio.CancelledError) as error:
+            pickled = None
+            with contextlib.suppress(Exception):
+                pickled = cloudpickle.dumps(error)
+            return pickle.dumps(Failure(traceback.format_exc(), pickled))
+
+    def listen(self, address: str) -> int:
+        """Rank 0 holds the port from here on, so nobody can take it before the ranks meet."""
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        listener = socket.create_server((address, 0), family=family)
+        port: int = listener.getsockname()[1]
+        self._listener = listener.detach()
+        return port
+
+    def meet(self, address: str, port: int, rank: int, size: int, local_rank: int, gpu: bool) -> None:
+        os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port), RANK=str(rank), WORLD_SIZE=str(size))
+        os.environ["LOCAL_RANK"] = str(local_rank)
+        if ipaddress.ip_address(address).is_loopback:
+            interface = "lo" if sys.platform == "linux" else "lo0"
+            os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+        if "OMP_NUM_THREADS" not in os.environ:  # Ray sets it
+            torch.set_num_threads(max(1, torch.get_num_threads() // size))
+        if gpu:
+            torch.cuda.set_device(local_rank)
+        store = dist.TCPStore(  # type: ignore[attr-defined]
+            address, port, size, is_master=rank == 0, master_listen_fd=self._listener
+        )
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if gpu else "gloo", store=store, rank=rank, world_size=size
+        )
+
+    def build(self, worker: type, arguments: Arguments) -> None:
+        self._worker = worker(*arguments.args, **arguments.kwargs)
+
+    def run(self, name: str, arguments: Arguments) -> None:
+        self._result = None
+        result = getattr(self._worker, name)(*arguments.args, **arguments.kwargs)
+        self._result = self._loop.run(result) if inspect.iscoroutine(result) else result
+
+    def finish(self, wanted: bool, stores: bool) -> Any:
+        """Comes once every rank has run, so no peer reads what another has just written."""
+        result, self._result = self._result, None
+        if isinstance(result, Unstored):
+            return result.store() if stores else None
+        return result if wanted else None
+
+    def close(self) -> None:
+        self._worker = None
+        self._loop.close()
+        if dist.is_initialized():
+            dist.destroy_process_group()

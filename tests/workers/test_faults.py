@@ -1,0 +1,125 @@
+"""Each test ends a group of its own."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch.distributed as dist
+
+import tailrace as tr
+
+
+class Worker:
+    def __init__(self, folder=None):
+        if folder:
+            (folder / str(os.getpid())).touch()
+            dist.barrier()
+            self.share = 1 / (1 - dist.get_rank())
+            time.sleep(600)
+
+    @tr.register
+    def pid(self):
+        return os.getpid()
+
+    @tr.register
+    def meet(self, instead):
+        return instead() if dist.get_rank() == 1 else dist.barrier()
+
+
+def assert_gone(pids):
+    assert pids
+    for pid in pids:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for _ in range(400):
+                if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+                    break
+                time.sleep(0.05)
+            else:
+                pytest.fail(f"process {pid} is left")
+
+
+def test_a_rank_is_killed_while_another_waits_for_it_in_a_collective(backend):
+    with tr.WorkerGroup(Worker, 2, backend=backend) as group:
+        pids = group.pid()
+        call, queued = group.meet.submit(lambda: time.sleep(600)), group.pid.submit()
+        with pytest.raises(tr.DeadlineError):
+            call.result(0.3)
+        os.kill(pids[1], signal.SIGKILL)
+        with pytest.raises(tr.WorkerError, match=r"rank 1 was (ended by signal 9|lost)") as error:
+            call.result(20)
+        assert error.value.rank == 1
+        assert_gone(pids)
+        for later in (queued.result, group.pid):
+            with pytest.raises(tr.WorkerError, match="the group has ended: rank 1"):
+                later()
+
+
+def test_a_rank_raises_while_another_waits_for_it_in_a_collective(backend):
+    with tr.WorkerGroup(Worker, 2, backend=backend, timeout=20) as group:
+        pids = group.pid()
+        with pytest.raises(tr.WorkerError, match=r"(?s)on rank 1.*ZeroDivisionError"):
+            group.meet(lambda: 1 / 0)
+        with pytest.raises(tr.WorkerError, match=r"Worker.meet failed, and still runs on rank 0"):
+            group.pid()
+    assert_gone(pids)
+
+
+def test_a_constructor_raises(tmp_path):
+    with pytest.raises(tr.WorkerError, match=r"(?s)the start of Worker failed on rank 1.*ZeroDivisionError"):
+        tr.WorkerGroup(Worker, 2, args=[tmp_path])
+    assert_gone([int(path.name) for path in tmp_path.iterdir()])
+
+
+def test_deadlines_and_a_group_that_nobody_closes():
+    before = set(psutil.Process().children())
+    with pytest.raises(tr.DeadlineError, match="the start of Worker"):
+        tr.WorkerGroup(Worker, start_timeout=0.01)
+    assert set(psutil.Process().children()) <= before
+    group = tr.WorkerGroup(Worker, timeout=0.5)
+    pids = group.pid.submit().result()
+    os.kill(pids[0], signal.SIGSTOP)
+    with pytest.raises(tr.DeadlineError, match=r"Worker.pid did not finish in 0.5 s: it waits for rank 0"):
+        group.pid()
+    os.kill(pids[0], signal.SIGCONT)
+    del group
+    assert_gone(pids)
+
+
+SCRIPT = """
+import os, sys, time, tailrace as tr
+
+class Sleeper:
+    @tr.register
+    def sleep(self):
+        print("to standard error", file=sys.stderr)
+        print(os.getpid())
+        time.sleep(600)
+
+group = tr.WorkerGroup(Sleeper)
+group.sleep()
+"""
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_workers_of_an_unguarded_script_print_and_end_with_it(tmp_path, how):
+    (script := tmp_path / "script.py").write_text(SCRIPT)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, script], **pipes) as driver:
+        pid = int(driver.stdout.readline())
+        driver.send_signal(how)
+        assert "to standard error" in driver.communicate(timeout=30)[1]
+    assert_gone([pid])
+
+
+def test_the_examples_in_the_manual_hold():
+    manual = (Path(__file__).parents[2] / "docs" / "workers.md").read_text()
+    examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    assert examples
+    exec("".join(examples), {"__name__": "notebook"})
