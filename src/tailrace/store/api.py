@@ -1,19 +1,22 @@
 """The store as its users see it, whichever transport lies below."""
 
 import contextlib
+import importlib.util
 import os
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
+import torch.distributed as dist
 from torch import Tensor
 
 from tailrace.batch import Batch
 from tailrace.batch.ids import Ids
 from tailrace.errors import InputError, StoreError, whole_number
-from tailrace.store import chunks, local
+from tailrace.store import checkpoint, chunks, local
 from tailrace.store import messages as m
 from tailrace.store.claim import Claim
+from tailrace.store.dataset import Dataset
 from tailrace.store.link import Link, Session, deadline_after
 from tailrace.store.meta import BatchMeta
 
@@ -31,7 +34,43 @@ class Store:
     @staticmethod
     def local(*, max_bytes: int | None = None, attempts: int = 3) -> "Store":
         """A store for this machine: a child process, and shared memory."""
-        return Store(*local.start(_settings(max_bytes, attempts)))
+        return Store._start("local", _settings(max_bytes, attempts))
+
+    @staticmethod
+    def ray(*, max_bytes: int | None = None, attempts: int = 3) -> "Store":
+        """A store for the Ray cluster that this process is connected to."""
+        return Store._start("ray", _settings(max_bytes, attempts))
+
+    @staticmethod
+    def load(path: str | os.PathLike[str], *, backend: Literal["local", "ray"] = "local") -> "Store":
+        """A new store with what `save` wrote. Rows that were claimed at the time are ready again."""
+        with checkpoint.read(path) as (manifest, batches), contextlib.ExitStack() as unless_loaded:
+            store = unless_loaded.enter_context(Store._start(backend, manifest.settings))
+            for name, partition in manifest.partitions.items():
+                # Rows first, to keep their order. Their columns then need no room, as before.
+                store.put(Batch(ids=partition.ids), name)
+            for name, batch in batches:
+                store._write(batch, name, None, add=False)
+            for name, partition in manifest.partitions.items():
+                store._ask(m.Restore(name, partition.state))
+            unless_loaded.pop_all()
+        return store
+
+    @staticmethod
+    def _start(backend: str, settings: m.Settings) -> "Store":
+        if backend == "local":
+            return Store(*local.start(settings))
+        if backend != "ray":
+            raise InputError(f"backend must be 'local' or 'ray', not {backend!r}")
+        if importlib.util.find_spec("ray") is None:
+            raise StoreError("Ray is not installed: pip install 'tailrace[ray]'")
+        from tailrace.store import cluster
+
+        return Store(*cluster.start(settings))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the store as it is at one moment, with each task's progress. Others may go on using it."""
+        checkpoint.write(path, *self._ask(m.Snapshot()))
 
     def close(self) -> None:
         """End the store, if this handle started it. On a copy of the handle this does nothing."""
@@ -118,6 +157,38 @@ class Store:
         request = _claim(task, columns, rows, tokens, by, groups, group_size, partition)
         return Claim(self, request, timeout)
 
+    def dataset(
+        self,
+        task: str,
+        *,
+        columns: Sequence[str],
+        rows: int | None = None,
+        tokens: int | None = None,
+        by: str | Sequence[str] | None = None,
+        groups: int | None = None,
+        group_size: int | None = None,
+        max_tokens: int | None = None,
+        rank: int | None = None,
+        ranks: int | None = None,
+        partition: str = "train",
+        timeout: float | None = None,
+    ) -> Dataset:
+        """A torch IterableDataset of this rank's micro-batches, until the partition is exhausted.
+
+        All ranks share each claim, which is planned over `by` under `max_tokens`. `rank` and `ranks` default
+        to those of torch.distributed.
+        """
+        request = _claim(task, columns, rows, tokens, by, groups, group_size, partition)
+        if not request.by:
+            raise InputError("a dataset needs `by`: the ragged columns whose lengths are balanced")
+        if rank is None and ranks is None:
+            grouped = dist.is_available() and dist.is_initialized()
+            rank, ranks = (dist.get_rank(), dist.get_world_size()) if grouped else (0, 1)
+        rank = whole_number("rank", rank, 0)
+        seat = m.Seat(0, rank, whole_number("ranks", ranks, rank + 1))
+        cap = None if max_tokens is None else whole_number("max_tokens", max_tokens, 1)
+        return Dataset(self, request, seat, cap, timeout)
+
     def declare(self, tasks: Sequence[str], *, partition: str = "train") -> None:
         """From now on, free each row once all of `tasks` have acknowledged it."""
         self._ask(m.Declare(_name("partition", partition), _names("tasks", tasks)))
@@ -198,9 +269,7 @@ def _claim(
     ):
         raise InputError(f"a claim needs rows, tokens or both, or else groups and group_size, not {amounts}")
     columns = _names("columns", columns)
-    if by is None:
-        by = columns[:1] if tokens else []
-    by = _names("by", [by] if isinstance(by, str) else by)
+    by = columns[:1] if by is None else _names("by", [by] if isinstance(by, str) else by)
     if tokens and not by:
         raise InputError("a token budget needs `by`: the ragged columns whose lengths count")
     return m.Claim(_name("partition", partition), _name("task", task), columns, by=by, **amounts)

@@ -6,6 +6,7 @@ JSON, as in the batch formats. Chunks never reach a file, so this layout may cha
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -245,7 +246,7 @@ def _by_chunk(numbers: Ints) -> tuple[Ints, list[tuple[int, Ints]]]:
     order = numbers.argsort(kind="stable")
     ordered = numbers[order]
     edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(order)]
-    return order, [(int(ordered[a]), order[a:b]) for a, b in zip(edges, edges[1:], strict=False) if a < b]
+    return order, [(int(ordered[a]), order[a:b]) for a, b in pairwise(edges) if a < b]
 
 
 def _empty(kind: Kind) -> Column:
