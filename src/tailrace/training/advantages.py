@@ -1,0 +1,81 @@
+"""Each sample's reward, relative to its siblings'."""
+
+import math
+import reprlib
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tailrace.batch import Ragged
+from tailrace.batch.tensors import as_tensor, take
+from tailrace.errors import InputError, real_number
+from tailrace.training.ranks import share
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+def group_advantages(
+    rewards: Any,
+    groups: Any,
+    *,
+    scale: bool = True,
+    epsilon: float = 1e-6,
+    across: "ProcessGroup | None" = None,
+) -> Tensor:
+    """Each reward less its group's mean, and with `scale` over the group's standard deviation + `epsilon`.
+
+    `groups` has an integer or a string for each row. Siblings may sit anywhere, and with `across` on any rank
+    of that process group: the result has the same bits. A group whose rewards are all equal gets zeros.
+    """
+
+    def describe() -> list[Any]:
+        real_number("epsilon", epsilon, 0)
+        numbers, labels = _as_list("rewards", rewards), _as_list("groups", groups)
+        if len(numbers) != len(labels):
+            raise InputError(f"there are {len(numbers)} rewards, but groups for {len(labels)} rows")
+        for row, (number, label) in enumerate(zip(numbers, labels, strict=True)):
+            if not isinstance(number, Real) or not math.isfinite(number):
+                raise InputError(f"rewards must be finite numbers, but row {row} has {reprlib.repr(number)}")
+            if not isinstance(label, int | str):
+                raise InputError(f"groups are integers or strings, but row {row} has {reprlib.repr(label)}")
+        return [list(map(float, numbers)), labels]
+
+    shares, rank = share(describe, across)
+    values = np.array([number for numbers, _ in shares for number in numbers], np.float64)
+    known: dict[int | str, int] = {}
+    which = np.array([known.setdefault(label, len(known)) for _, labels in shares for label in labels], int)
+
+    # Sums go in the order of the rewards, not of the rows, and from the lowest, so that equal ones cancel.
+    order = np.lexsort((values, which))
+    values, which = values[order], which[order]
+    sizes = np.bincount(which)
+    values -= values[sizes.cumsum() - sizes][which]
+    values -= (np.bincount(which, values) / sizes)[which]
+    if scale:
+        spread = np.sqrt(np.bincount(which, values**2) / np.maximum(sizes - 1, 1)) + epsilon
+        values /= np.where(spread > 0, spread, 1)[which]
+
+    start = sum(len(numbers) for numbers, _ in shares[:rank])
+    own = torch.from_numpy(values[order.argsort()][start : start + len(shares[rank][0])])
+    if not isinstance(rewards, Tensor):
+        return own.float()
+    return (own if rewards.dtype == torch.float64 else own.float()).to(rewards.device)
+
+
+def per_token(values: Tensor, like: Ragged) -> Ragged:
+    """Each row's value, such as its advantage, at every token that the row has in `like`."""
+    values = as_tensor("values", values)
+    if not isinstance(like, Ragged) or len(like) != len(values):
+        raise InputError(f"like must be a Ragged of {len(values)} rows, not {reprlib.repr(like)}")
+    return like.with_values(take(values, np.repeat(np.arange(len(like)), like.lengths)))
+
+
+def _as_list(name: str, values: Any) -> list[Any]:
+    items = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(items, list | tuple | range):
+        raise InputError(f"{name} must have a value for each row, not be {reprlib.repr(values)}")
+    return [item.item() if isinstance(item, np.generic) else item for item in items]
