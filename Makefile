@@ -4,7 +4,7 @@ PEERS := .venv-interop/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 # `make bench-NAME` runs benchmarks/NAME.py. A benchmark joins the list of the environment that it needs.
-BENCH := bench-generation
+BENCH := bench-pipeline bench-generation
 BENCH_WITH_PEERS := bench-plans bench-containers
 
 .PHONY: demo test test-interop lint bench $(BENCH) $(BENCH_WITH_PEERS)
