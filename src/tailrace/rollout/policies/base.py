@@ -58,6 +58,10 @@ class Waiting:
         """Remove the sample that `peek` has just shown."""
         return heapq.heappop(next(iter(self._heaps.values())))[2]
 
+    def clear(self) -> None:
+        """Remove every sample, but remember whose turn it is."""
+        self._heaps = {job: [] for job in self._heaps}
+
     def pass_turn(self, job: Any) -> None:
         if job in self._heaps:
             self._heaps[job] = self._heaps.pop(job)

@@ -1,40 +1,82 @@
-"""How many tokens a sample has left, judged from its age, its siblings and earlier issues of its prompt."""
+"""How many tokens each sample has left, judged from its age, its siblings and earlier issues of its prompt.
 
+The log of a length is its group's level, which is normal, plus logistic noise. A finished sample tells its
+length, and a running one that it is longer than it is now. The mean and both variances come from finished groups.
+"""
+
+import math
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tailrace.rollout.records import Group, Sample
 
+Floats = NDArray[np.float64]
+
 REMEMBERED = 200_000  # prompts
+MEMORY = 1024  # roughly how many groups the mean and the variances look back on
+
+# A forecast is a few outcomes, finer towards the long end, since that decides when a batch ends.
+_EDGES = np.array([1, 0.75, *0.5 ** np.arange(1, 9), 0])
+CHANCES = -np.diff(_EDGES)
+_EXCEEDED = _EDGES[1:] + CHANCES / 2
+_LEVELS = np.linspace(-4, 4, 33, dtype=np.float32)  # in standard deviations
+_SCALE = math.sqrt(3) / math.pi  # of a logistic distribution with variance 1
 
 
 class Lengths:
     def __init__(self) -> None:
-        self._typical = 0.0
-        self._finished = 0
-        self._earlier: OrderedDict[Hashable, float] = OrderedDict()
+        self._groups = 0
+        self._mean = 0.0
+        self._between = self._within = 0.5  # a vague guess, which counts as eight groups
+        self._earlier: OrderedDict[int, float] = OrderedDict()
 
-    def learn(self, sample: Sample) -> None:
-        """A sample has finished."""
-        self._finished += 1
-        self._typical += (sample.length - self._typical) / min(self._finished, 4096)
-        group = sample.group
-        if group.unfinished == 1 and group.samples:
-            self._earlier[group.prompt.key] = sum(one.length for one in group.samples) / len(group.samples)
-            if len(self._earlier) > REMEMBERED:
-                self._earlier.popitem(last=False)
+    def learn(self, group: Group) -> None:
+        """A group has finished."""
+        logs = [math.log1p(sample.length) for sample in group.samples]
+        level = sum(logs) / len(logs)
+        self._groups += 1
+        self._mean += (level - self._mean) / min(self._groups, MEMORY)
+        rate = 1 / min(self._groups + 8, MEMORY)
+        self._between += rate * ((level - self._mean) ** 2 - self._between)
+        if len(logs) > 1:
+            self._within += rate * (sum((log - level) ** 2 for log in logs) / (len(logs) - 1) - self._within)
+        key = hash(group.prompt.key)
+        self._earlier[key] = level
+        self._earlier.move_to_end(key)
+        if len(self._earlier) > REMEMBERED:
+            self._earlier.popitem(last=False)
 
-    def remaining(self, group: Group) -> dict[Sample, float]:
-        """For each unfinished sample of a group."""
-        seen: list[float] = [sample.length for sample in group.samples if sample.finish_reason is not None]
-        going = [sample for sample in group.samples if sample.finish_reason is None]
-        growth = 0.25 + 0.75 * len(going) / len(group.samples)
-        if (earlier := self._earlier.get(group.prompt.key)) is not None:
-            seen.append(earlier)
-        guess = sum(seen) / len(seen) if seen else self._typical or group.job.budget / 8
-        seen += [length for sample in going if (length := sample.length * (1 + growth)) > guess]
-        typical = sum(seen) / len(seen) if seen else guess
-        return {
-            one: max(1.0, min(max(typical - one.length, growth * one.length), one.budget - one.length))
-            for one in going
-        }
+    def forecast(self, groups: Sequence[Group]) -> tuple[list[Sample], Floats]:
+        """The groups' unfinished samples, and a row for each: the tokens that it has left, by `CHANCES`."""
+        samples = [sample for group in groups for sample in group.samples]
+        counts = np.array([len(group.samples) for group in groups])
+        lengths = np.array([sample.length for sample in samples])
+        going = np.array([sample.finish_reason is None for sample in samples])
+        logs = np.log1p(lengths, dtype=np.float32)
+        within = self._within + 0.01  # lengths may all be equal
+        between = max(self._between - within * len(groups) / len(samples), 0.01)
+        mean = self._mean if self._groups else math.log1p(samples[0].budget / 8)
+
+        # How well each level explains each group. An earlier issue counts as one more sibling.
+        levels = mean + _LEVELS * math.sqrt(between)
+        z = ((logs[:, None] - levels) / (_SCALE * math.sqrt(within))).clip(-80, 80)
+        outlived = -np.log1p(np.exp(z))
+        fit = np.add.reduceat(outlived + ~going[:, None] * (z + outlived), counts.cumsum() - counts)
+        earlier = np.array([self._earlier.get(hash(group.prompt.key), np.nan) for group in groups])
+        fit = fit - _LEVELS**2 / 2 - np.fmax((earlier[:, None] - levels) ** 2, 0) / (2 * within)
+        belief = np.exp(fit - fit.max(axis=1, keepdims=True))
+        belief /= belief.sum(axis=1, keepdims=True)
+        level = (belief * levels).sum(axis=1)
+        doubt = (belief * (levels - level[:, None]) ** 2).sum(axis=1)
+
+        # Quantiles of the length, given that it is above the present one.
+        samples = [sample for sample in samples if sample.finish_reason is None]
+        level = level.repeat(counts)[going, None]
+        scale = (_SCALE * np.sqrt(within + doubt)).repeat(counts)[going, None]
+        rarity = np.logaddexp(0, (logs[going, None] - level) / scale)
+        ends = np.exp(level + scale * (rarity + np.log(1 / _EXCEEDED - np.exp(-rarity))))
+        budgets = np.array([sample.budget for sample in samples])
+        return samples, np.maximum(np.minimum(ends, budgets[:, None]) - lengths[going, None], 1)
