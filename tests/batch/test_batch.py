@@ -297,6 +297,7 @@ def test_no_column_of_cells_can_be_edited(tmp_path):
         batch[:],
         batch[[0, 1, 2]],
         batch.split([3])[0],
+        batch.cut(PLAN)[0][0],
         Batch.concat([batch]),
         Batch({"answer": np.array(batch["answer"], object)}),
         Batch.from_bytes(batch.to_bytes()),

@@ -14,7 +14,7 @@ from torch import Tensor
 from tailrace.batch import columns, files, formats, plans
 from tailrace.batch.columns import Cells, Column, Parts, as_column, same, share_offsets
 from tailrace.batch.ids import Ids, some
-from tailrace.batch.indices import as_offsets, as_row, as_rows, is_one_index
+from tailrace.batch.indices import as_offsets, as_row, as_rows, is_one_index, offsets_of
 from tailrace.batch.ragged import Ragged
 from tailrace.errors import InputError, whole_number
 
@@ -150,9 +150,12 @@ class Batch:
         """Views of consecutive runs of rows, `sizes[i]` in each."""
         edges = as_offsets("sizes", sizes, len(self))
         pieces = {name: columns.split(column, edges) for name, column in self.items()}
+        return self._from_pieces(pieces, self._ids.packed._split(edges))
+
+    def _from_pieces(self, pieces: Mapping[str, Sequence[Column]], ids: list[Ragged]) -> list["Batch"]:
         return [
-            self._new({name: piece[part] for name, piece in pieces.items()}, Ids(ids), self._info)
-            for part, ids in enumerate(self._ids.packed._split(edges))
+            self._new({name: piece[part] for name, piece in pieces.items()}, Ids(packed), self._info)
+            for part, packed in enumerate(ids)
         ]
 
     def group_by(self, name: str) -> dict[Any, "Batch"]:
@@ -199,7 +202,9 @@ class Batch:
         steps = plans.steps(plan, rank)
         if len(plan.order) != len(self):
             raise InputError(f"the plan is for {len(plan.order)} rows, but the batch has {len(self)}")
-        parts = self.take(plans.rows(steps)).split([len(step) for step in steps])
+        rows, edges = plans.rows(steps), offsets_of(np.array([len(step) for step in steps]))
+        pieces = {name: columns.cut(column, rows, edges) for name, column in self.items()}
+        parts = self._from_pieces(pieces, self._ids.packed._take(rows)._split(edges))
         if rank is not None:
             return parts
         remaining = iter(parts)

@@ -72,9 +72,17 @@ def take(column: Column, rows: Ints) -> Column:
 def split(column: Column, edges: Ints) -> Sequence[Column]:
     if isinstance(column, Ragged):
         return column._split(edges)
-    if isinstance(column, Tensor) and len(edges) > 1:
-        return column.split_with_sizes(np.diff(edges).tolist())
-    return [column[start:stop] for start, stop in pairwise(edges.tolist())]
+    if isinstance(column, Tensor):
+        return column.split_with_sizes(np.diff(edges).tolist()) if len(edges) > 1 else []
+    return [Cells(column[start:stop]) for start, stop in pairwise(edges.tolist())]
+
+
+def cut(column: Column, rows: Ints, edges: Ints) -> Sequence[Column]:
+    """`take`, then `split`. Cells skip the long list in between, which the garbage collector would walk."""
+    if not isinstance(column, list):
+        return split(take(column, rows), edges)
+    cells = np.fromiter(column, object, len(column))
+    return [Cells(cells.take(rows[start:stop]).tolist()) for start, stop in pairwise(edges.tolist())]
 
 
 def concat(parts: Sequence[Any]) -> Column:
