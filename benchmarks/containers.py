@@ -183,32 +183,46 @@ def memory():
         yield f"{work.name} memory within {limit}x the payload", ratios[0] <= limit
 
 
+def floor_calls(work):
+    """What grows with the rows whatever holds them: caches that no longer fit, and memory from the system."""
+    cells, order, raw = strings(work.batch)["answer"], shuffled(work), np.ones(work.payload, np.uint8)
+    return memcpy_calls(work) | {
+        "numpy: reorder the strings": lambda: cells[order],
+        "numpy: in-band pickle and back": lambda: pickled(raw),
+    }
+
+
 def all_calls(work):
     batch, plan = work.batch, tr.plan(work.lengths, ranks=8, max_tokens=work.max_tokens)
     outputs = [[part["logprobs"].values for part in own] for own in batch.cut(plan)]
     rewards = batch.select("reward").take(shuffled(work))
-    return (
-        memcpy_calls(work)
-        | batch_calls(work)
-        | {
-            "cut into micro-batches": lambda: batch.cut(plan),
-            "restore per-token outputs": lambda: tr.Batch.restore(outputs, plan, lengths=work.lengths),
-            "join a column by id": lambda: batch.drop("reward").join(rewards),
-        }
-    )
+    unmoved = np.arange(len(batch))
+
+    def out_of_band():
+        buffers = []
+        return pickle.loads(pickle.dumps(batch, 5, buffer_callback=buffers.append), buffers=buffers)
+
+    return batch_calls(work) | {
+        "take every row in order": lambda: batch.take(unmoved),
+        "cut into micro-batches": lambda: batch.cut(plan),
+        "restore per-token outputs": lambda: tr.Batch.restore(outputs, plan, lengths=work.lengths),
+        "join a column by id": lambda: batch.drop("reward").join(rewards),
+        "in-band pickle and back": lambda: pickled(batch),
+        "out-of-band pickle and back": out_of_band,
+    }
 
 
 def growth():
     table("Ten times the rows", "workload", "call", "ms", "ms at 10x", "ratio")
     for make, size in ((workloads.big, {"prompts": 5120}), (workloads.small, {"rows": 655360})):
-        once, tenfold = (
-            {name: best_ms(call) for name, call in all_calls(make(**options)).items()}
-            for options in ({}, size)
-        )
-        for name, ms in once.items():
-            row(make.__name__, name, f"{ms:.1f}", f"{tenfold[name]:,.0f}", f"{tenfold[name] / ms:.1f}x")
-            if not name.startswith("memcpy"):
-                yield f"{make.__name__} {name} within 15x at ten times the rows", tenfold[name] <= 15 * ms
+        works = make(), make(**size)
+        for calls in (floor_calls, all_calls):
+            few, many = map(calls, works)
+            for name in few:  # one size right after the other, so that a slow spell of the machine hits both
+                ms, tenfold = best_ms(few[name]), best_ms(many[name])
+                row(make.__name__, name, f"{ms:.2f}", f"{tenfold:,.1f}", f"{tenfold / ms:.1f}x")
+                if calls is all_calls:
+                    yield f"{make.__name__} {name} within 15x at ten times the rows", tenfold <= 15 * ms
 
 
 def main():
