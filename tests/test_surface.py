@@ -7,9 +7,12 @@ import tailrace as tr
 
 PUBLIC = {
     tr: "Batch DeadlineError EngineError FormatError InputError Plan Prompts Ragged Rollout RolloutError "
-    "Run Sampling TailraceError engines plan read_prompts training "
+    "Run Sampling TailraceError collectives engines plan read_prompts training "
     "WorkerError WorkerGroup register through_store "
     "BatchMeta ExhaustedError Store StoreError",
+    tr.collectives: "MicroBatches Rebalanced broadcast_batch gather_batch gather_lists gather_rows "
+    "micro_batches rebalance scatter_batch",
+    tr.training: "group_advantages loss_weights packed_inputs per_token response_logprobs",
     tr.engines: "Costs Engine Local Request Result Simulated Specs",
 }
 

@@ -16,7 +16,7 @@ from tailrace.errors import (
 )
 
 if TYPE_CHECKING:
-    from tailrace import engines, training
+    from tailrace import collectives, engines, training
     from tailrace.balance import Plan, plan
     from tailrace.batch import Batch, Ragged
     from tailrace.prompts import Prompts, read_prompts
@@ -38,6 +38,7 @@ else:
             "Sampling": "rollout",
             "Store": "store",
             "WorkerGroup": "workers",
+            "collectives": "collectives",
             "engines": "engines",
             "plan": "balance",
             "read_prompts": "prompts",
@@ -68,6 +69,7 @@ __all__ = [
     "TailraceError",
     "WorkerError",
     "WorkerGroup",
+    "collectives",
     "engines",
     "plan",
     "read_prompts",

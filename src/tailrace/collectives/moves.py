@@ -1,0 +1,88 @@
+"""`rebalance`: rows move to even out the ranks' loads, and their outputs come back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tailrace.balance.planner import Cost
+from tailrace.batch import Batch
+from tailrace.batch.indices import Ints
+from tailrace.collectives.batches import exchange, gather
+from tailrace.collectives.layout import lengths_of, names_of
+from tailrace.collectives.ranks import Group, Ranks
+from tailrace.collectives.targets import targets
+from tailrace.errors import InputError, real_number
+
+_BARE = "<outputs>"  # the column in which outputs that are no Batch travel
+
+
+class Rebalanced:
+    """What `rebalance` returns. `batch` has this rank's new rows, in the order of the ranks they came from."""
+
+    def __init__(self, batch: Batch, sources: Ints, sent: Ints, group: Group) -> None:
+        self.batch = batch
+        self._sources, self._sent, self._group = sources, sent, group
+
+    def restore(self, outputs: Any) -> Any:
+        """The outputs of this rank's original rows, in their original order. All ranks call it.
+
+        `outputs` is a Batch with the ids of `batch`, in any order, or a Ragged, a tensor or a list with a row
+        for each row of `batch`. A rank without rows may give None. Gradients do not travel.
+        """
+        ranks, ids = Ranks("restore", self._group), self.batch.ids
+
+        def divide() -> tuple[None, Batch, dict[int, Batch]]:
+            if isinstance(outputs, Batch):
+                rows = Batch(ids=ids).join(outputs)
+            else:
+                rows = Batch() if outputs is None and not len(ids) else Batch({_BARE: outputs}, ids=ids)
+            return None, rows, _parts(rows, np.bincount(self._sources))
+
+        back = exchange(ranks, divide).take(self._sent.argsort())
+        if back.columns != [_BARE]:
+            return back
+        return list(back[_BARE]) if isinstance(back[_BARE], list) else back[_BARE]
+
+
+def rebalance(
+    batch: Batch,
+    group: Group = None,
+    *,
+    by: str | Sequence[str],
+    cost: Cost | None = None,
+    tolerance: float = 0.005,
+) -> Rebalanced:
+    """Move rows from heavy ranks to light ones, and leave the rest where they are.
+
+    Args:
+        by: The Ragged column, or several, whose lengths add up to a row's load.
+        cost: Maps the array of this rank's lengths to what is balanced in their place, as in `plan`.
+        tolerance: How far, as a share, the heaviest rank may stay above that of a plan made from scratch.
+    """
+    ranks = Ranks("rebalance", group)
+
+    def measure() -> tuple[str, Batch]:
+        names = names_of(by)
+        lengths = lengths_of(batch, names)
+        costs = np.asarray(lengths if cost is None else cost(lengths), np.float64)
+        if costs.shape != lengths.shape or not (np.isfinite(costs) & (costs >= 0)).all():
+            raise InputError(f"cost must give a finite number of at least 0 for each row, not {costs}")
+        # With ids and info, so that a clash is an error whichever rows would meet.
+        loads = Batch(
+            {"cost": costs, "home": np.full(len(batch), ranks.rank)}, ids=batch.ids, info=batch.info
+        )
+        return f"by={names} and tolerance={real_number('tolerance', tolerance, 0)}", loads
+
+    loads = gather(ranks, measure)
+    homes = loads["home"].numpy()
+    places = targets(loads["cost"].numpy(), homes, ranks.size, tolerance)
+    own = places[homes == ranks.rank]
+    sent = np.argsort(own, kind="stable")
+    moved = exchange(ranks, lambda: (None, batch, _parts(batch.take(sent), np.bincount(own))))
+    return Rebalanced(moved.with_info(loads.info), homes[places == ranks.rank], sent, group)
+
+
+def _parts(rows: Batch, counts: Ints) -> dict[int, Batch]:
+    """Consecutive runs of `rows` by rank, for the ranks that get any."""
+    return dict(zip(np.flatnonzero(counts).tolist(), rows.split(counts[counts > 0]), strict=True))

@@ -1,0 +1,21 @@
+"""The two functions of `nemo_rl.distributed.collectives`, under their names. NeMo-RL is not needed."""
+
+from typing import Any
+
+import torch
+
+from tailrace.collectives import gather_lists, gather_rows
+from tailrace.collectives.ranks import Group
+
+__all__ = ["gather_jagged_object_lists", "rebalance_nd_tensor"]
+
+
+def rebalance_nd_tensor(tensor: torch.Tensor, group: Group = None) -> torch.Tensor:
+    """`gather_rows`. As in NeMo-RL, the result is on the current CUDA device, if there is one."""
+    rows = gather_rows(tensor, group)
+    return rows.cuda() if torch.cuda.is_available() else rows
+
+
+def gather_jagged_object_lists(local_objects: list[Any], group: Group = None) -> list[Any]:
+    """`gather_lists`."""
+    return gather_lists(local_objects, group)
