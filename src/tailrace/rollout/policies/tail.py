@@ -17,7 +17,7 @@ from tailrace.rollout.policies.loads import Loads, Stake
 from tailrace.rollout.records import Group, Sample, Slot
 
 GROWTH = 32  # a review or a survey is due when the caches have grown by one part in this many
-TURNOVER = 8  # and a review when one sample in this many has come or gone
+TURNOVER = 4  # and a review when one sample in this many has come or gone
 
 
 class Tail(Policy):
@@ -132,7 +132,9 @@ class Tail(Policy):
         backlog = max(len(samples) - sum(slot.specs.max_sequences for slot in self.slots), 0)
         self._patience = (len(samples) + len(self.slots)) // TURNOVER + backlog // 2 + 1
         interval = self._interval() * len(samples) // running if running else 0
-        self._next_review = self.generated + max(interval, GROWTH * (len(samples) + len(self.slots)))
+        self._next_review = self.generated + max(
+            interval, GROWTH * (len(samples) + 2 * backlog + len(self.slots))
+        )
         if running < len(samples):
             self._stops += self._loads.make_way(review)
         elif not self._stops and not any(sample.stopping for sample in samples):
