@@ -99,22 +99,28 @@ class Sleeper:
     @tr.register
     def sleep(self):
         print("to standard error", file=sys.stderr)
-        print(os.getpid())
+        print("pid", os.getpid())
         time.sleep(600)
 
-group = tr.WorkerGroup(Sleeper)
+backend = sys.argv[1]
+if backend == "ray":
+    import ray
+    ray.init(address=sys.argv[2])
+group = tr.WorkerGroup(Sleeper, backend=backend)
 group.sleep()
 """
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_workers_of_an_unguarded_script_print_and_end_with_it(tmp_path, how):
+def test_workers_of_an_unguarded_script_print_and_end_with_it(request, backend, tmp_path, how):
+    address = request.getfixturevalue("ray_cluster").address if backend == "ray" else ""
     (script := tmp_path / "script.py").write_text(SCRIPT)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, script], **pipes) as driver:
-        pid = int(driver.stdout.readline())
+    with subprocess.Popen([sys.executable, "-u", script, backend, address], **pipes) as driver:
+        pid = next(int(found[1]) for line in driver.stdout if (found := re.search(r"pid (\d+)", line)))
+        assert any("to standard error" in line for line in driver.stderr)
         driver.send_signal(how)
-        assert "to standard error" in driver.communicate(timeout=30)[1]
+        assert driver.wait(30) != 0
     assert_gone([pid])
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import threading
 import time
 
@@ -180,6 +181,7 @@ def test_an_exception_brings_its_rank_and_traceback_and_nothing_is_stored(group,
         tr.WorkerError, match=r"(?s)Worker.even failed on rank 3.*in explode.*KeyError"
     ) as error:
         group.even(explode, meta)
+    assert __file__ in str(error.value) and '{}["key"]' in str(error.value)
     assert error.value.rank == 3 and isinstance(error.value.__cause__, KeyError)
     assert group.apply(lambda self: self.rank) == [0, 1, 2, 3] and store.get(meta).equals(batch)
 
@@ -203,6 +205,30 @@ def test_submitted_calls_run_in_order_and_outlast_a_deadline(group, tmp_path):
         return await asyncio.wrap_future(later[2])
 
     assert asyncio.run(last()) == [0, 2] and waiting.result() == [None] * 4
+
+
+def test_ranks_train_together_with_ddp(group, store):
+    def step(self, batch):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+        model(batch["tokens"].values.float()[:, None]).sum().backward()
+        return {"gradient": model.module.weight.grad.item()}
+
+    assert group.even(step, store.put(rows([4]))) == [{"gradient": 3.0}] * 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Linux counts a process's bytes")
+def test_no_payload_passes_the_driver(group, store, backend):
+    if backend == "ray":
+        pytest.skip("Ray moves bytes in ways that are not counted")
+
+    def moved(rows):
+        before = psutil.Process().io_counters()
+        group.even(lambda self, batch: batch.with_columns(copy=batch["tokens"]), rows)
+        after = psutil.Process().io_counters()
+        return after.read_chars + after.write_chars - before.read_chars - before.write_chars
+
+    batch = rows([20_000] * 64)
+    assert moved(store.put(batch)) < 0.01 * batch.nbytes and moved(batch) > batch.nbytes
 
 
 def test_torch_listens_on_loopback_only(group, backend):

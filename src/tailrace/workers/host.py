@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import inspect
+import io
 import ipaddress
+import marshal
 import os
 import pickle
 import socket
 import sys
 import traceback
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -26,10 +29,22 @@ class Failure:
     error: bytes | None  # pickled apart, since it may not load again
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle would drop the file's name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def _pickled(value: Any) -> bytes:
+    _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    return file.getvalue()
+
+
 def request(name: str, *args: Any) -> bytes:
     """Asks for the `Host` method of this name. Classes of a script or a notebook travel by value."""
     try:
-        return bytes(cloudpickle.dumps((name, args)))
+        return _pickled((name, args))
     except (pickle.PicklingError, TypeError) as error:
         raise InputError(f"what is sent to workers must pickle: {error}") from error
 
@@ -44,11 +59,11 @@ class Host:
     def answer(self, message: bytes) -> bytes:
         try:
             name, args = pickle.loads(message)
-            return bytes(cloudpickle.dumps(getattr(self, name)(*args)))
+            return _pickled(getattr(self, name)(*args))
         except (Exception, asyncio.CancelledError) as error:
             pickled = None
             with contextlib.suppress(Exception):
-                pickled = cloudpickle.dumps(error)
+                pickled = _pickled(error)
             return pickle.dumps(Failure(traceback.format_exc(), pickled))
 
     def listen(self, address: str) -> int:

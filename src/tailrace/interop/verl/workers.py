@@ -17,13 +17,19 @@ from tailrace.workers.conversion import Arguments, Function, around, fetched, ow
 from tailrace.workers.dispatch import SPLITTING, Dispatch, Shard, joined
 from tailrace.workers.rows import column_names
 
-_SHARE = "tailrace_share"  # the keyword by which `dispatch_mode` reaches `through_store`
-
 
 @dataclass(frozen=True)
 class _Share:
     shard: Shard
     collected: bool  # true on one of the ranks that have these rows
+
+
+@dataclass(frozen=True)
+class _Given:
+    """How `dispatch_mode` passes a BatchMeta to `through_store`. Ray would refuse an argument more."""
+
+    meta: BatchMeta
+    share: _Share
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,8 @@ def through_store(
     )
 
     def enter(arguments: Arguments) -> tuple[Arguments, Function]:
-        share = arguments.kwargs.pop(_SHARE, None)
+        share = next((given.share for given in arguments.find(_Given)), None)
+        arguments = arguments.map(_Given, lambda given: given.meta)
         metas, layouts = arguments.find(BatchMeta), []
 
         def convert(batch: Batch) -> Any:
@@ -134,10 +141,13 @@ def _dispatch(how: Dispatch, mesh_name: str | None, group: Any, /, *args: Any, *
     if mesh_name is not None:
         numbers, collected = group._query_dispatch_info(mesh_name), group._query_collect_info(mesh_name)
     shards, parts = zip(*how.split(arguments, max(numbers) + 1), strict=True)
-    shares = [_Share(shards[number], own) for number, own in zip(numbers, collected, strict=True)]
+    ranks = [
+        parts[number].map(BatchMeta, functools.partial(_Given, share=_Share(shards[number], own)))
+        for number, own in zip(numbers, collected, strict=True)
+    ]
     return (
-        [[parts[number].args[at] for number in numbers] for at in range(len(args))],
-        {key: [parts[number].kwargs[key] for number in numbers] for key in kwargs} | {_SHARE: shares},
+        [[rank.args[at] for rank in ranks] for at in range(len(args))],
+        {key: [rank.kwargs[key] for rank in ranks] for key in kwargs},
     )
 
 
