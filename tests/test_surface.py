@@ -13,7 +13,7 @@ PUBLIC = {
     tr.collectives: "MicroBatches Rebalanced broadcast_batch gather_batch gather_lists gather_rows "
     "micro_batches rebalance scatter_batch",
     tr.training: "group_advantages loss_weights packed_inputs per_token response_logprobs",
-    tr.engines: "Costs Engine Local Request Result Simulated Specs",
+    tr.engines: "Costs Engine Local Request Result SGLang Simulated Specs VLLM",
 }
 
 
@@ -27,6 +27,7 @@ def test_the_light_parts_load_neither_torch_nor_transformers():
     code = (
         "import sys, tailrace as tr, tailrace.cli\n"
         "tr.plan([3, 1], ranks=2), tr.read_prompts, tr.Sampling(), tr.engines.Local('model')\n"
-        "print({'torch', 'transformers', 'ray'} & set(sys.modules))"
+        "tr.engines.VLLM('http://127.0.0.1:1'), tr.engines.SGLang('http://127.0.0.1:1')\n"
+        "print({'torch', 'transformers', 'ray', 'aiohttp'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

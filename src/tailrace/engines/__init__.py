@@ -1,7 +1,9 @@
 """Inference engines, and the base class for writing another."""
 
 from tailrace.engines.local.client import Local
+from tailrace.engines.servers.sglang import SGLang
+from tailrace.engines.servers.vllm import VLLM
 from tailrace.engines.simulated.engine import Simulated
 from tailrace.rollout.engine import Costs, Engine, Request, Result, Specs
 
-__all__ = ["Costs", "Engine", "Local", "Request", "Result", "Simulated", "Specs"]
+__all__ = ["VLLM", "Costs", "Engine", "Local", "Request", "Result", "SGLang", "Simulated", "Specs"]

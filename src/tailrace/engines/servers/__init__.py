@@ -1,0 +1,1 @@
+"""Engines that reach an inference server over HTTP."""

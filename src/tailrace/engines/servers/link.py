@@ -1,0 +1,108 @@
+"""HTTP to one server. Every error is worded here, so that none shows the API key."""
+
+import json
+import resource
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from tailrace.errors import EngineError, InputError
+
+if TYPE_CHECKING:
+    import aiohttp
+
+IDLE_SECONDS = 2  # servers drop an idle connection after 5, and reusing it just then would look like a crash
+OPEN_FILES = 65_536
+REFUSALS = (400, 413, 422)  # the request is at fault, and no retry can help
+
+
+def checked_url(url: str, variable: str) -> str:
+    """The server's root. OpenAI's clients want `/v1` after it, so that is accepted too."""
+    if not isinstance(url, str):
+        raise InputError(f"a server's URL must be a string, not {type(url).__name__}")
+    if any(mark in url for mark in "@?#"):  # not shown, since it may hold a secret
+        raise InputError(f"a server's URL takes no password, query or fragment: put a key in {variable}")
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        plain = url.isprintable() and " " not in url
+        if plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url.rstrip("/").removesuffix("/v1")
+    raise InputError(f"a server's URL must look like http://HOST:PORT, not {url!r:.80}")
+
+
+class Link:
+    """The connections to a server, from one `start` to the next `close`."""
+
+    def __init__(self, url: str, key: str, variable: str) -> None:
+        import aiohttp
+
+        # Each stream is a socket, and the usual soft limit is 1,024.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < OPEN_FILES:
+            with suppress(ValueError, OSError):
+                most = OPEN_FILES if hard < 0 else min(hard, OPEN_FILES)
+                resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+        self._url, self._key, self._variable = url, key, variable
+        self.failures = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+        self.doubt = ""  # why the server may no longer be the one that was started
+        headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS),
+            timeout=aiohttp.ClientTimeout(),  # none: deadlines are the pool's
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers=headers | ({"Authorization": f"Bearer {key}"} if key else {}),
+        )
+
+    async def open(self, path: str, body: Any = None) -> "aiohttp.ClientResponse":
+        """A GET, or with a body a POST. The caller releases the response, and reports `failures` to `broken`."""
+        if self._session.closed:
+            raise self.error("it was closed")
+        method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
+        return await self._session.request(method, self._url + path, data=data, allow_redirects=False)
+
+    async def fetch(self, path: str, body: Any = None) -> tuple[int, bytes]:
+        try:
+            async with await self.open(path, body) as response:
+                return response.status, await response.read()
+        except self.failures as error:
+            raise self.broken(error) from None
+
+    async def call(self, path: str, body: Any = None, *, reply: Any = bytes) -> Any:
+        """The body of a 200, as the type `reply`."""
+        status, data = await self.fetch(path, body)
+        if status != 200:
+            raise self.error(self.explain(path, status, data))
+        try:
+            return data if reply is bytes else msgspec.json.decode(data, type=reply)
+        except ValueError as error:
+            raise self.error(
+                f"{path} gave an unexpected reply ({error}); is it another kind of server?"
+            ) from None
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    def explain(self, path: str, status: int, data: bytes) -> str:
+        if status in (401, 403):
+            return f"{path} answered {status}: give the server's key as api_key or in {self._variable}"
+        if 300 <= status < 400:
+            return f"{path} answered {status}, and redirects are not followed: give the final URL"
+        said: Any = data.decode(errors="replace")
+        with suppress(ValueError, RecursionError):
+            said = json.loads(said)
+        for name in ("error", "message"):
+            said = said.get(name, said) if isinstance(said, dict) else said
+        return f"{path} answered {status}: {said}"
+
+    def broken(self, error: BaseException) -> Exception:
+        self.doubt = self.doubt or f"the connection failed: {str(error) or type(error).__name__}"
+        return self.error(self.doubt)
+
+    def error(self, text: str, status: object = None) -> Exception:
+        if self._key:
+            for form in (json.dumps(self._key)[1:-1], repr(self._key)[1:-1], self._key):
+                text = text.replace(form, "***")
+        text = "".join(mark if mark.isprintable() else " " for mark in text[:500])
+        return (InputError if status in REFUSALS else EngineError)(f"{self._url}: {text}")

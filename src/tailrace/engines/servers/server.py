@@ -1,0 +1,303 @@
+"""What vLLM and SGLang share: all but their routes and the shape of their messages."""
+
+import asyncio
+import os
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+
+from tailrace.engines.servers.link import Link, checked_url
+from tailrace.errors import EngineError, InputError, whole_number
+from tailrace.rollout.engine import Engine, Request, Result, Sampling, Specs
+
+if TYPE_CHECKING:
+    import aiohttp
+
+Token = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+# vLLM sends minus infinity as -9999, and in two of its modes sends logits.
+Logprob = Annotated[float, msgspec.Meta(gt=-9999, le=0.01)]
+Event = tuple[list[int], list[float], str | None]  # new tokens, their logprobs, and why the sample ended
+
+KINDS = ("raw", "after_temperature", "processed")
+START_SECONDS = (
+    120  # a pool sets no deadline for a first start, in which a local engine may download its model
+)
+LONGEST_EVENT = 2**26
+SEED_STRIDE = 0x9E3779B97F4A7C15
+
+
+class Refusal(Exception):
+    """An error that came inside a stream. Its arguments are the message and the status."""
+
+
+class Server(Engine):
+    _VARIABLE: str  # holds the API key
+    _ADVICE: str  # for replies that cannot be used
+    _GENERATE: str
+    _HEALTH: str
+    _PAUSE: str
+    _RESUME: str
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        api_key: str | None = None,
+        max_sequences: int | None = None,
+        logprobs: str | None = None,
+    ) -> None:
+        self._url = checked_url(url, self._VARIABLE)
+        key = os.environ.get(self._VARIABLE, "") if api_key is None else api_key
+        if not (isinstance(key, str) and key.isascii() and key.strip().isprintable()):
+            raise InputError(f"api_key, or {self._VARIABLE}, must be one line of ASCII")
+        if logprobs not in (None, *KINDS):
+            raise InputError(f"logprobs must be one of {', '.join(KINDS)}, not {logprobs!r:.80}")
+        self._key, self._logprobs = key.strip(), logprobs
+        self._capacity = None if max_sequences is None else whole_number("max_sequences", max_sequences, 1)
+        self._link: Link | None = None
+        self._context: int | None = None
+        self._origin = ""  # where the weights came from that the server held at the first start
+        self._torn = False  # a load began and did not end, so the weights may be a mix
+        self._streams: dict[str, aiohttp.ClientResponse | None] = {}
+        self._aborts: dict[str, asyncio.Task[None]] = {}
+        self._unsent: list[str] = []  # the ids that the newest of those tasks will abort
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._url!r})"
+
+    @abstractmethod
+    async def _describe(self, link: Link) -> tuple[Specs, str]:
+        """Its limits, and where its weights came from."""
+
+    @abstractmethod
+    def _body(self, request: Request, budget: int, seed: int, sampling: dict[str, Any]) -> dict[str, Any]:
+        """`sampling` holds the settings that both dialects spell alike."""
+
+    @abstractmethod
+    def _parse(self, data: bytes, request: Request, seen: int) -> Event:
+        """Read an event that follows `seen` tokens. Raises `Refusal`, or `ValueError` if it cannot be used."""
+
+    @abstractmethod
+    async def _abort(self, link: Link, ids: Sequence[str]) -> None:
+        """The connections are closed as well, so a server that lacks the route is no fault."""
+
+    @abstractmethod
+    async def _reload(self, link: Link, folder: str) -> None:
+        """Load weights and empty the prefix cache, during a pause."""
+
+    async def start(self, *, index: int = 0, count: int = 1) -> Specs:
+        if self._link is not None:
+            raise InputError(f"{self} is already started; each rollout needs an object of its own")
+        link = self._link = Link(self._url, self._key, self._VARIABLE)
+        try:
+            async with asyncio.timeout(START_SECONDS):
+                await link.call(self._HEALTH)
+                specs, origin = await self._describe(link)
+            self._context, self._origin = specs.context, self._origin or origin
+            if self._torn:
+                await self._load(link, self._origin)
+            async with asyncio.timeout(START_SECONDS):
+                await link.fetch(self._RESUME, {})  # a driver may have been killed during a pause
+                kind = await self._probe()
+        except BaseException as error:
+            await self.close()
+            if isinstance(error, TimeoutError):
+                raise link.error(f"it did not answer within {START_SECONDS} s") from None
+            raise
+        return replace(specs, logprobs=kind, max_sequences=self._capacity or specs.max_sequences)
+
+    async def generate(self, request: Request) -> AsyncGenerator[Result, None]:
+        link, streams = self._started(), self._streams
+        body, budget = self._request(request)
+        seen, reason, rest = 0, None, b""
+        tokens: list[int] = []
+        logprobs: list[float] = []
+        response = streams[request.id] = None
+        over = False  # on the server's side
+        try:
+            response = await link.open(self._GENERATE, body)
+            if response.status != 200:
+                data, over = await response.read(), True
+                raise link.error(link.explain(self._GENERATE, response.status, data), response.status)
+            if request.id in streams:
+                streams[request.id] = response
+            while request.id in streams and (data := await response.content.readany()):
+                *lines, rest = (rest + data).split(b"\n")
+                if len(rest) > LONGEST_EVENT:
+                    raise ValueError("an event has no end")
+                for line in lines:
+                    if line.startswith((b"data: {", b"data:{")) and reason is None:
+                        new, values, reason = self._parse(line[5:], request, seen)
+                        seen += len(new)
+                        if len(new) != len(values):
+                            raise ValueError(f"{len(new)} token ids came with {len(values)} logprobs")
+                        tokens += new
+                        logprobs += values
+                    elif line and not _is_filler(line, reason):  # skipping it could lose a token
+                        raise ValueError("it is not a stream of events")
+                if seen > budget:
+                    raise ValueError(f"{seen} tokens came for a budget of {budget}")
+                # The last result waits for the body's end, without which the connection cannot be used again.
+                if tokens and reason is None:
+                    yield Result(tokens=tokens, logprobs=logprobs)
+                    tokens, logprobs = [], []
+            if reason is None and request.id in streams:
+                raise link.error("its stream ended before the sample finished")
+            over = reason is not None
+        except Refusal as refusal:
+            raise link.error(*refusal.args) from None
+        except link.failures as error:
+            if request.id in streams:  # else `cancel` closed it
+                raise link.broken(error) from None
+        except InputError:
+            raise
+        except ValueError as error:
+            raise link.error(f"its reply cannot be used: {error}. {self._ADVICE}") from None
+        finally:
+            if response is not None:
+                response.release()  # which closes the connection, unless the body has ended
+            if request.id in streams:
+                del streams[request.id]
+                if not over:
+                    self._abort_soon(link, request.id)
+        # A server's own cap on new tokens must not cut a sample short: after "abort" it continues.
+        cut = reason is None or (reason == "length" and seen < budget)
+        yield Result(tokens=tokens, logprobs=logprobs, finish_reason="abort" if cut else reason)
+
+    async def cancel(self, request_id: str) -> None:
+        if request_id in self._streams:
+            if (response := self._streams.pop(request_id)) is not None:
+                response.close()
+            self._abort_soon(self._started(), request_id)
+        if (task := self._aborts.get(request_id)) is not None:
+            await asyncio.wait([task])  # which, if cancelled, leaves the task to the others
+            if not task.cancelled():
+                task.result()
+
+    async def check(self) -> None:
+        link = self._started()
+        if link.doubt:
+            raise link.error(link.doubt)
+        try:
+            await link.call(self._HEALTH)
+        except BaseException:  # the pool's deadline too
+            link.doubt = link.doubt or "it failed a health check"
+            raise
+
+    async def load_weights(self, folder: str | os.PathLike[str]) -> None:
+        # A server lets go of its old weights before it looks for the new.
+        path = Path(folder).absolute()
+        if not any(any(path.glob(pattern)) for pattern in ("*.safetensors", "*.bin")):
+            raise InputError(
+                f"there are no weights in {str(path)!r}, which this machine and {self} must both see"
+            )
+        await self._load(self._started(), str(path))
+
+    async def close(self) -> None:
+        link, self._link = self._link, None
+        tasks, self._unsent = set(self._aborts.values()), []
+        for task in tasks:
+            task.cancel()
+        if link is not None:
+            await link.close()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _started(self) -> Link:
+        if self._link is None:
+            raise EngineError(f"{self} is not started")
+        return self._link
+
+    def _request(self, request: Request) -> tuple[dict[str, Any], int]:
+        """The body, and the budget that fits the context."""
+        budget, sampling = request.budget, request.sampling
+        if self._context is not None:
+            if len(request.tokens) >= self._context:
+                raise InputError(
+                    f"{len(request.tokens)} tokens leave no room in a context of {self._context}"
+                )
+            budget = min(budget, self._context - len(request.tokens))
+        settings = {  # all of them, since a server fills gaps from the model's generation config
+            "n": 1,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or -1,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "frequency_penalty": 0.0,
+            "presence_penalty": 0.0,
+            "stop_token_ids": sampling.stop_tokens,
+            "ignore_eos": sampling.ignore_eos,
+        }
+        # With the same seed, a sample that continues would draw its first random numbers again.
+        seed = (request.seed + request.offset * SEED_STRIDE) % 2**63
+        return self._body(request, budget, seed, settings), budget
+
+    async def _probe(self) -> str:
+        """Try a token. What temperature and top-p do to the likeliest one's logprob tells its kind."""
+        plain = await self._likeliest(Sampling(temperature=0))
+        if self._logprobs:
+            return self._logprobs
+        warm = await self._likeliest(Sampling(temperature=2, top_p=1e-6))
+        if abs(warm - plain) < 0.1:  # rounding varies with the batch
+            return "raw"
+        return "processed" if warm > plain else "after_temperature"
+
+    async def _likeliest(self, sampling: Sampling) -> float:
+        request = Request(id=os.urandom(8).hex(), tokens=(0,), budget=1, sampling=sampling)
+        try:
+            logprobs = [value async for result in self.generate(request) for value in result.logprobs]
+        except InputError as error:
+            raise EngineError(f"a probe was refused by {error}") from None
+        if not logprobs:
+            raise self._started().error("it answered a probe with no token")
+        return logprobs[0]
+
+    async def _load(self, link: Link, folder: str) -> None:
+        try:
+            status, data = await link.fetch(self._PAUSE, {"mode": "abort"})
+            if status == 404:
+                raise InputError(f"{self} cannot load weights: it has no {self._PAUSE}. {self._ADVICE}")
+            if status != 200:
+                raise link.error(link.explain(self._PAUSE, status, data))
+            self._torn = True
+            await self._reload(link, folder)
+            await link.call(self._RESUME, {})
+            self._torn = False
+        except InputError:
+            raise
+        except BaseException:  # it stays paused, and so serves nobody a mix of weights, until the next start
+            link.doubt = link.doubt or f"it did not finish loading {folder}"
+            raise
+
+    def _abort_soon(self, link: Link, request_id: str) -> None:
+        """Requests that stop in the same turn of the loop share a task."""
+        if link is not self._link:
+            return
+        if self._unsent:
+            task = self._aborts[self._unsent[0]]
+        else:
+            ids = self._unsent
+
+            async def send() -> None:
+                self._unsent = []
+                await self._abort(link, ids)
+
+            def forget(task: "asyncio.Task[None]") -> None:
+                for one in ids:
+                    self._aborts.pop(one, None)
+                if not task.cancelled():
+                    task.exception()  # nobody may be waiting; the next `check` tells of it
+
+            task = asyncio.create_task(send())
+            task.add_done_callback(forget)
+        self._unsent.append(request_id)
+        self._aborts[request_id] = task
+
+
+def _is_filler(line: bytes, reason: str | None) -> bool:
+    """Whether a line of a stream is sure to hold no token."""
+    return reason is not None or line.startswith(b":") or line.rstrip() in (b"", b"data: [DONE]")
