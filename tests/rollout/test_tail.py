@@ -104,6 +104,16 @@ def test_overflow_is_taken_back():
     assert shell.delivered == 2
 
 
+def test_review_between_a_finish_and_its_report():
+    shell = Shell(Specs())
+    shell.ask(1, 2)
+    for sample in shell.started:
+        sample.finish_reason = "stop"
+    shell.advance(1000)
+    shell.drain()
+    assert shell.delivered == 1
+
+
 def test_oldest_batch_first():
     shell = Shell(Specs(max_sequences=3))
     shell.ask(4, 2, total=12, staleness=2)

@@ -116,7 +116,8 @@ class Tail(Policy):
 
     def _review(self) -> None:
         self._survey()
-        groups = list({sample.group: None for sample in self._stakes if sample.wanted})
+        # A shell may note that a sample has finished some time before it reports that it has left.
+        groups = list({one.group: None for one in self._stakes if one.wanted and one.finish_reason is None})
         if not groups:
             self._loads.booked.clear()
             return
