@@ -1,54 +1,133 @@
-"""The Ray store's processes: one actor around the ledger, and a keeper on each node that writes.
+"""The Ray store's processes: the ledger, a watcher that does its waiting, and a keeper on each node that writes.
 
 A Ray object dies with the process that put it. So a writer hands its payload to its node's keeper, which puts it
-and sends the ledger a reference. The ledger owns the keepers, and all end with it.
+and tells the ledger its key. The ledger owns the other actors, and all end with it.
+
+A call to a plain actor with bytes costs little more than half of one to an async actor with objects. Hence the
+ledger never waits, and its arguments are packed here.
 """
 
 import asyncio
 import contextlib
+import queue
+import secrets
+import threading
 import time
 from collections import defaultdict
 from typing import Any
 
+import msgspec
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tailrace.errors import FormatError
 from tailrace.store import messages as m
 from tailrace.store.ledger import Ledger
 
-OPTIONS = {"num_cpus": 0, "max_concurrency": 1_000_000}  # waiting calls must never keep others out
+MAX_INLINE = 100_000  # as with Ray's own results, a payload this small stays in its owner's memory
+_SNAPSHOT_SECONDS = 30  # how long a snapshot's payloads are kept for its reader
+
+Address = tuple[str, str]  # a node, and a key of its keeper
+
+
+class Envelope(msgspec.Struct, array_like=True):
+    message: bytes
+    addresses: list[Address] = []
+    owner: str | None = None
+    changes: int = 0  # in a reply: how often the watcher was told of a change
+
+
+pack, unpack = msgspec.msgpack.encode, msgspec.msgpack.Decoder(Envelope).decode
+
+
+def on_node(actor: type, node: str | None = None, **options: Any) -> Any:
+    """By default on this process's node."""
+    where = NodeAffinitySchedulingStrategy(node or ray.get_runtime_context().get_node_id(), soft=False)
+    return ray.remote(actor).options(
+        num_cpus=0, enable_task_events=False, scheduling_strategy=where, **options
+    )
+
+
+class Kept:
+    """A payload, which its keeper frees when the ledger lets go of this."""
+
+    def __init__(self, address: Address, freed: "queue.SimpleQueue[Address]") -> None:
+        self.address, self._freed = address, freed
+
+    def __del__(self) -> None:
+        self._freed.put(self.address)
 
 
 class LedgerActor:
     def __init__(self, settings: m.Settings) -> None:
         self._ledger = Ledger(settings)
-        self._changed = asyncio.Event()
+        self._self = ray.get_runtime_context().current_actor
+        self._watcher = on_node(Watcher, max_concurrency=1_000_000).remote(self._self)
         self._keepers: dict[str, Any] = {}
-        self._left: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
-        self._lives: dict[str | None, asyncio.Future[Any]] = {}
+        self._changes, self._anyone_waits = 0, False
+        self._freed: queue.SimpleQueue[Address] = queue.SimpleQueue()
+        threading.Thread(target=self._free, daemon=True).start()
 
-    async def call(
-        self, message: bytes, payloads: list[Any], owner: str | None = None, life: Any = None
-    ) -> tuple[bytes, list[Any]]:
-        try:
-            request = m.request(message)
-        except FormatError as error:
-            return m.encode(m.refusal(error)[0]), []
-        if life and owner not in self._lives:
-            self._lives[owner] = asyncio.ensure_future(self._watch(owner, life[0]))
-        deadline = time.monotonic() + getattr(request, "wait", 0)
-        while isinstance((answer := self._ledger.handle(request, payloads, owner))[0], m.Waiting):
-            if (left := deadline - time.monotonic()) <= 0:
-                break
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(left):
-                    await self._changed.wait()
-            if life and owner not in self._lives:
-                break
-        if not isinstance(request, m.Get) and not isinstance(answer[0], m.Waiting):
-            self._wake()
-        return m.encode(answer[0]), list(answer[1])
+    def call(self, data: bytes, life: Any = None) -> bytes:
+        envelope = unpack(data)
+        request = m.request(envelope.message)
+        given = [Kept(address, self._freed) for address in envelope.addresses]
+        reply, found = self._ledger.handle(request, given, envelope.owner)
+        if isinstance(reply, m.Waiting):
+            self._anyone_waits = True
+        elif not isinstance(request, m.Get):
+            self._changed()
+        if isinstance(reply, m.Granted):
+            self._watcher.watch.remote(envelope.owner, life)
+        if isinstance(reply, m.Contents):
+            timer = threading.Timer(_SNAPSHOT_SECONDS, len, [found])
+            timer.daemon = True
+            timer.start()
+        return pack(Envelope(m.encode(reply), [kept.address for kept in found], None, self._changes))
+
+    def abandon(self, owner: str) -> None:
+        if owner in self._ledger.claims:
+            self._ledger.abandon(owner)
+            self._changed()
+
+    def watcher(self) -> Any:
+        return self._watcher
+
+    def keeper(self, node: str) -> Any:
+        if node not in self._keepers:
+            keeper = on_node(Keeper, node, max_concurrency=8, max_restarts=-1, max_task_retries=2)
+            self._keepers[node] = keeper.remote(self._self, node)
+        return self._keepers[node]
+
+    def _changed(self) -> None:
+        if self._anyone_waits:
+            self._changes, self._anyone_waits = self._changes + 1, False
+            self._watcher.changed.remote(self._changes)
+
+    def _free(self) -> None:
+        while True:
+            addresses = [self._freed.get()]
+            time.sleep(0.05)  # so that one call frees many
+            addresses += [self._freed.get() for _ in range(self._freed.qsize())]
+            for node, keys in by_node(addresses).items():
+                self._keepers[node].free.remote(keys)
+
+
+class Watcher:
+    def __init__(self, ledger: Any) -> None:
+        self._ledger = ledger
+        self._changes, self._change = 0, asyncio.Event()
+        self._left: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
+
+    async def wait(self, changes: int, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._changes <= changes:
+                    await self._change.wait()
+
+    async def changed(self, changes: int) -> None:
+        self._changes = max(self._changes, changes)
+        self._change.set()
+        self._change = asyncio.Event()
 
     async def live(self, owner: str) -> None:
         """Its result is an object of the claimant's, which fails when the claimant or its node dies."""
@@ -58,34 +137,38 @@ class LedgerActor:
     async def leave(self, owner: str) -> None:
         self._left[owner].set()
 
-    async def keeper(self, node: str) -> Any:
-        if node not in self._keepers:
-            here = NodeAffinitySchedulingStrategy(node, soft=False)
-            keeper = ray.remote(Keeper).options(
-                scheduling_strategy=here, max_restarts=-1, max_task_retries=2, **OPTIONS
-            )
-            self._keepers[node] = keeper.remote(ray.get_runtime_context().current_actor)
-        return self._keepers[node]
-
-    async def _watch(self, owner: Any, life: Any) -> None:
+    async def watch(self, owner: str, life: list[Any]) -> None:
         try:
-            await life
+            await life[0]
         except ray.exceptions.RayError:
             if owner in self._left:
                 self._left[owner].set()
-        del self._lives[owner]
-        self._ledger.abandon(owner)
-        self._wake()
-
-    def _wake(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+        self._ledger.abandon.remote(owner)
 
 
 class Keeper:
-    def __init__(self, ledger: Any) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Any, node: str) -> None:
+        self._ledger, self._node = ledger, node
+        self._kept: dict[str, Any] = {}
 
-    async def put(self, message: bytes, payload: Any) -> Any:
-        # Sent from here, not by the writer: Ray loses count of references that pass through a process that dies.
-        return await self._ledger.call.remote(message, [ray.put(payload)])
+    def put(self, message: bytes, payload: Any) -> Any:
+        # Told from here, not by the writer, whose death would leave a payload that the ledger never frees.
+        key = secrets.token_hex(12)
+        self._kept[key] = payload if len(payload) <= MAX_INLINE else ray.put(payload)
+        return ray.get(self._ledger.call.remote(pack(Envelope(message, [(self._node, key)]))))
+
+    def read(self, keys: bytes) -> Any:
+        """A list of payloads, references and Nones, or a lone small payload as it is."""
+        found = [self._kept.get(key) for key in keys.decode().split()]
+        return found[0] if len(found) == 1 and isinstance(found[0], bytes) else found
+
+    def free(self, keys: list[str]) -> None:
+        for key in keys:
+            self._kept.pop(key, None)
+
+
+def by_node(addresses: list[Address]) -> dict[str, list[str]]:
+    keys: dict[str, list[str]] = {}
+    for node, key in addresses:
+        keys.setdefault(node, []).append(key)
+    return keys

@@ -128,10 +128,14 @@ class Chunk(cells.Reader):
             column = column[run]
         size = (column if kind.form == "tensor" else column.values).nbytes
         private = self._data.flags.writeable and (size >= _WORTH_A_VIEW or len(self._data) < _WORTH_A_VIEW)
-        return columns.concat([column]) if own and not private else column  # type: ignore[no-any-return]
+        return columns.concat([column]) if own and not private else column
 
     def raw(self, data: Any) -> Bytes:
         return self._span(data).copy()
+
+    def tensor(self, parts: Any) -> Tensor:
+        dtype, shape, span = parts
+        return super().tensor([dtype, shape, tuple(span)])  # a list would be taken for numbers
 
     def cell(self, tree: Any, depth: int = 0) -> Any:
         if type(tree) is not dict or "$shared" not in tree:

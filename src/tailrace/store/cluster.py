@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tailrace.errors import DeadlineError, StoreError
 from tailrace.store import messages as m
-from tailrace.store.actors import OPTIONS, LedgerActor
+from tailrace.store.actors import MAX_INLINE, Address, Envelope, LedgerActor, by_node, on_node, pack, unpack
 from tailrace.store.link import Link, Pieces, Session
 
 _NAMESPACE = "tailrace"
@@ -24,13 +23,9 @@ def start(settings: m.Settings) -> tuple[Link, Callable[[], None]]:
     _need_ray()
     link = reach(f"tailrace-{secrets.token_hex(12)}")
     # On its owner's node, whose loss would end the ledger anyway.
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    actor = ray.remote(LedgerActor).options(
-        name=link.name, namespace=_NAMESPACE, scheduling_strategy=here, **OPTIONS
-    )
-    ledger = actor.remote(settings)
+    ledger = on_node(LedgerActor, name=link.name, namespace=_NAMESPACE).remote(settings)
     with _translated():
-        ray.get(link.keeper.__ray_ready__.remote())
+        ray.get([actor.__ray_ready__.remote() for actor in (link.keeper(), link.watcher)])
 
     def stop() -> None:
         if ray.is_initialized():
@@ -50,6 +45,7 @@ def reach(name: str) -> "RayLink":
 class RayLink(Link):
     def __init__(self, name: str) -> None:
         self.name, self._process = name, os.getpid()
+        self._keepers: dict[str | None, Any] = {}
 
     def session(self) -> Session:
         if os.getpid() != self._process:
@@ -65,8 +61,27 @@ class RayLink(Link):
             raise StoreError("the store is closed, has died, or belongs to another cluster") from None
 
     @functools.cached_property
-    def keeper(self) -> Any:
-        return ray.get(self.ledger.keeper.remote(ray.get_runtime_context().get_node_id()))
+    def watcher(self) -> Any:
+        return ray.get(self.ledger.watcher.remote())
+
+    def keeper(self, node: str | None = None) -> Any:
+        """Of this process's node by default."""
+        if node not in self._keepers:
+            asked = self.ledger.keeper.remote(node or ray.get_runtime_context().get_node_id())
+            self._keepers[node] = ray.get(asked)
+        return self._keepers[node]
+
+    def fetch(self, addresses: list[Address]) -> list[memoryview | None]:
+        keys = by_node(addresses)
+        kept: dict[str, Any] = {}
+        calls = {node: self.keeper(node).read.remote(" ".join(own).encode()) for node, own in keys.items()}
+        for node, call in calls.items():
+            with contextlib.suppress(ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError):
+                found = ray.get(call)
+                kept.update(zip(keys[node], [found] if isinstance(found, bytes) else found, strict=True))
+        if len(objects := [value for value in kept.values() if isinstance(value, ray.ObjectRef)]) > 1:
+            ray.wait(objects, num_returns=len(objects))  # pulls them side by side
+        return [_buffer(kept.get(key)) for _, key in addresses]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return reach, (self.name,)
@@ -75,37 +90,51 @@ class RayLink(Link):
 class _Calls(Session):
     def __init__(self, link: RayLink) -> None:
         self._link = link
-        self._claimant: tuple[Any, ...] = ()
+        self._owner: str | None = None
+        self._life: Any = None
 
     def exchange(self, request: m.Request, pieces: Pieces | None, timeout: float | None) -> m.Answer:
-        message, ledger = m.encode(request), self._link.ledger
         with _translated():
-            if isinstance(request, m.Claim) and not self._claimant:
-                owner = secrets.token_hex(12)
-                self._claimant = owner, [ledger.live.remote(owner)]
-            if pieces is None:
-                call = ledger.call.remote(message, [], *self._claimant)
-            else:
-                call = self._link.keeper.put.remote(message, _payload(pieces))
-            data, references = ray.get(call, timeout=timeout)
-            return m.reply(data), _fetch(references)
+            if isinstance(request, m.Claim) and not self._owner:
+                self._owner = secrets.token_hex(12)
+                self._life = self._link.watcher.live.remote(self._owner)
+            missing: set[Address] = set()
+            while True:
+                envelope = unpack(ray.get(self._call(request, pieces), timeout=timeout))
+                payloads = self._link.fetch(envelope.addresses)
+                # A payload may have been freed since the answer. If the ledger names it again, it is lost.
+                pairs = zip(envelope.addresses, payloads, strict=True)
+                before, missing = missing, {address for address, payload in pairs if payload is None}
+                if missing <= before or pieces is not None:
+                    break
+            reply = m.reply(envelope.message)
+            if isinstance(reply, m.Waiting) and (seconds := getattr(request, "wait", 0)):
+                ray.get(self._link.watcher.wait.remote(envelope.changes, seconds), timeout=timeout)
+            return reply, payloads
+
+    def _call(self, request: m.Request, pieces: Pieces | None) -> Any:
+        if pieces is not None:
+            return self._link.keeper().put.remote(m.encode(request), _payload(pieces))
+        life = [[self._life]] if isinstance(request, m.Claim) else []  # in a list, or Ray would wait for it
+        return self._link.ledger.call.remote(pack(Envelope(m.encode(request), [], self._owner)), *life)
 
     def close(self) -> None:
-        if self._claimant:
-            self._link.ledger.leave.remote(self._claimant[0])
+        if self._life is not None and ray.is_initialized():
+            self._link.watcher.leave.remote(self._owner)
 
 
 def _payload(pieces: Pieces) -> Any:
-    if sum(map(len, pieces)) < 2**16:
+    if sum(map(len, pieces)) <= MAX_INLINE:
         return b"".join(pieces)
     return np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces])  # Ray reads arrays in place
 
 
-def _fetch(references: list[Any]) -> list[Any]:
+def _buffer(kept: Any) -> memoryview | None:
     try:
-        return [memoryview(payload).toreadonly() for payload in ray.get(references)] if references else []
+        payload = ray.get(kept) if isinstance(kept, ray.ObjectRef) else kept
     except ray.exceptions.ObjectLostError:
-        return [None] if len(references) == 1 else [_fetch([reference])[0] for reference in references]
+        return None
+    return None if payload is None else memoryview(payload).toreadonly()
 
 
 def _need_ray() -> None:

@@ -35,7 +35,7 @@ class Dataset(IterableDataset[Batch]):
             try:
                 with Claim(self._store, request, self._timeout) as meta:
                     lengths = sum(map(meta.lengths, request.by))
-                    planned = plan(lengths, ranks=seat.ranks, max_tokens=self._max_tokens)  # type: ignore[arg-type]
+                    planned = plan(lengths, ranks=seat.ranks, max_tokens=self._max_tokens)
                     for step, part in enumerate(meta.cut(planned, seat.rank)):
                         batch = self._store.get(part, request.columns)
                         yield batch.with_info(step=step, steps=planned.steps)

@@ -192,7 +192,7 @@ class Ledger:
     def _get(self, table: Table, get: m.Get) -> Answer:
         slots, columns = table.find(get.ids), get.columns
         if columns is None:
-            common = table.read(slots, table.kinds)[..., CHUNK].all(axis=0)
+            common: Any = table.read(slots, table.kinds)[..., CHUNK].all(axis=0)
             columns = [name for name, everywhere in zip(table.kinds, common, strict=True) if everywhere]
         columns = list(dict.fromkeys(columns))
         places = table.read(slots, columns)

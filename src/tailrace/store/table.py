@@ -74,8 +74,8 @@ class Table:
             self.places[rows[:, None], numbers] = places
 
     def having(self, slots: Sequence[int], columns: Iterable[str]) -> list[int]:
-        whole = self.read(slots, columns)[..., CHUNK].all(axis=1).tolist()
-        return [slot for slot, has in zip(slots, whole, strict=True) if has]
+        whole = np.flatnonzero(self.read(slots, columns)[..., CHUNK].all(axis=1))
+        return [slots[row] for row in whole.tolist()]
 
     def named(self, slots: Iterable[int]) -> list[str]:
         return list(map(self.ids.__getitem__, slots))

@@ -43,7 +43,7 @@ class Task:
 
     @property
     def lacking(self) -> int:
-        return len(self.table.slots) - sum(map(len, (self.ready, self.held, self.done, self.failed)))
+        return len(self.table.slots) - len(self.ready) - len(self.held) - len(self.done) - len(self.failed)
 
     def is_lacking(self, slot: int) -> bool:
         return not (slot in self.ready or slot in self.held or slot in self.done or slot in self.failed)
