@@ -4,7 +4,7 @@ PEERS := .venv-interop/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 # `make bench-NAME` runs benchmarks/NAME.py. A benchmark joins the list of the environment that it needs.
-BENCH := bench-pipeline bench-generation
+BENCH := bench-pipeline bench-generation bench-collectives
 BENCH_WITH_PEERS := bench-plans bench-containers
 
 .PHONY: demo test test-chaos test-vllm test-interop lint bench $(BENCH) $(BENCH_WITH_PEERS)
@@ -60,8 +60,11 @@ lint: .venv/installed
 
 bench: $(BENCH_WITH_PEERS) $(BENCH)
 
+# TRACE names a file of real response lengths. Without it, they are synthetic.
+bench-collectives: ARGUMENTS = $(TRACE)
+
 $(BENCH): bench-%: .venv/installed
-	$(BIN)/python benchmarks/$*.py
+	$(BIN)/python benchmarks/$*.py $(ARGUMENTS)
 
 $(BENCH_WITH_PEERS): bench-%: .venv-interop/installed
 	$(PEERS)/python benchmarks/$*.py

@@ -40,7 +40,8 @@ def gather_rows(tensor: Tensor, group: Group = None) -> Tensor:
         output = torch.frombuffer(bytearray().join(inlines), dtype=torch.uint8)
     else:
         # A group may have a backend for each device, and all ranks must pick the same.
-        device = devices[0] if len(set(devices)) == 1 and devices[0] in ranks.devices else ranks.device
+        stays = ranks.size == 1 or (len(set(devices)) == 1 and devices[0] in ranks.devices)
+        device = devices[0] if stays else ranks.device
         output = empty(shape[0] * width, device)
         parts = output.split_with_sizes([count * width for count in counts])
         if len(own := parts[ranks.rank]):
