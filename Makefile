@@ -5,9 +5,9 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 # `make bench-NAME` runs benchmarks/NAME.py. A benchmark joins the list of the environment that it needs.
 BENCH := bench-pipeline bench-generation bench-collectives
-BENCH_WITH_PEERS := bench-plans bench-containers
+BENCH_WITH_PEERS := bench-plans bench-containers bench-store
 
-.PHONY: demo test test-chaos test-vllm test-interop lint bench $(BENCH) $(BENCH_WITH_PEERS)
+.PHONY: demo test test-ray test-chaos test-vllm test-interop lint bench $(BENCH) $(BENCH_WITH_PEERS)
 # Benchmarks would disturb each other's timings.
 .NOTPARALLEL:
 
@@ -48,6 +48,9 @@ test-chaos: .venv/installed
 
 test-vllm: .venv/installed .venv-vllm/installed
 	$(BIN)/pytest -q tests/servers -m vllm
+
+test-ray: .venv-interop/installed
+	$(PEERS)/pytest -q tests/store --require-ray -k ray
 
 test-interop: .venv-interop/installed
 	$(PEERS)/pytest -q tests/interop tests/runs/test_shards.py --require-peers
