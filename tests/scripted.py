@@ -3,6 +3,7 @@
 import asyncio
 
 from tailrace.engines import Engine, Result, Specs
+from tailrace.errors import EngineError
 
 
 def token(prompt, seed, position):
@@ -17,13 +18,24 @@ class Scripted(Engine):
         self.length, self.delay, self.fault, self.specs = length, delay, fault, Specs(**specs)
         self.requests, self.cancelled, self.weights = [], [], []
         self.running = self.most_running = 0
-        self.closed = False
+        self.closed = self.dead = False
+        self.starts = 0
 
     async def start(self, **_):
+        if self.dead:
+            raise EngineError("it is dead")
+        self.starts += 1
+        if self.starts > 1:
+            self.weights = []
         return self.specs
+
+    async def check(self):
+        if self.dead:
+            raise EngineError("it is dead")
 
     async def generate(self, request):
         self.requests.append(request)
+        await self.check()
         self.running += 1
         self.most_running = max(self.most_running, self.running)
         try:
@@ -31,6 +43,7 @@ class Scripted(Engine):
             end = min(length, request.offset + request.budget)
             for position in range(request.offset, end):
                 await asyncio.sleep(self.delay(request))
+                await self.check()
                 if self.fault and (result := self.fault(request)):
                     yield result
                     return
@@ -45,6 +58,7 @@ class Scripted(Engine):
 
     async def load_weights(self, folder):
         assert self.running == 0
+        await self.check()
         self.weights.append(folder)
 
     async def close(self):

@@ -153,6 +153,7 @@ def refuse(_):
 )
 def test_a_failed_sample_fails_its_group_alone(fault, reason):
     engine = Scripted(fault=lambda request: fault(request) if request.tokens[0] == 101 else None)
+    engine.virtual = True
     with tr.Rollout([engine], n=2) as rollout:
         with pytest.raises(tr.RolloutError, match=f"1 of 3 groups failed; group 1: .*{reason}") as caught:
             rollout.generate(prompts(3))

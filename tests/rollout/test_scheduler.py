@@ -72,7 +72,8 @@ class Rollouts(RuleBasedStateMachine):
                         self.scheduler.issue(
                             job, [Prompt(row, row % 5, range(3), fault=fault) for row, fault in pairs]
                         )
-                    case Start(sample, _):
+                    case Start(sample, slot):
+                        assert slot.up
                         assert not self.scheduler.paused
                         assert sample not in self.running
                         assert sample.finish_reason is None and sample.length < BUDGET
@@ -162,8 +163,19 @@ class Rollouts(RuleBasedStateMachine):
         self.scheduler.resume()
         self.carry_out()
 
+    @rule(pick=PICK, up=st.booleans(), evict=st.booleans())
+    def an_engine_goes_or_comes(self, pick, up, evict):
+        slots = self.scheduler.slots
+        slot = self.scheduler.add(Specs(max_sequences=2)) if pick == 0 else slots[pick % len(slots)]
+        self.scheduler.set_up(slot, up)
+        if evict:
+            self.scheduler.evict(slot)
+        self.carry_out()
+
     @invariant()
     def nobody_waits_for_nothing(self):
+        if not any(slot.up for slot in self.scheduler.slots):
+            return
         assert self.running or self.scoring or not any(user.waiting for user in self.users.values())
 
     @invariant()
@@ -189,6 +201,7 @@ class Rollouts(RuleBasedStateMachine):
     def teardown(self):
         if not hasattr(self, "stream"):
             return
+        self.an_engine_goes_or_comes(1, up=True, evict=False)
         for _ in range(10_000):
             self.nobody_waits_for_nothing()
             if self.running or self.scoring:

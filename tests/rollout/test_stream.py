@@ -133,26 +133,6 @@ def test_an_interrupted_sample_keeps_its_tokens_and_continues_with_the_rest_of_i
     assert batch["finish_reason"] == ["length"]
 
 
-def test_engines_with_mixed_weights_generate_nothing():
-    class Picky(Scripted):
-        async def load_weights(self, folder):
-            if folder in self.refuses:
-                raise tr.InputError(f"no {folder}")
-
-    pool = [Picky(), Picky()]
-    pool[0].refuses, pool[1].refuses = ["bad"], ["bad", "half"]
-    with tr.Rollout(pool) as rollout:
-        with pytest.raises(tr.InputError, match="no bad"):
-            rollout.update_weights("bad")
-        assert rollout.generate([[1]])["versions"][0][0] == 0
-        with pytest.raises(tr.InputError, match="no half"):
-            rollout.update_weights("half")
-        with pytest.raises(tr.RolloutError, match="update_weights again"):
-            rollout.generate([[1]])
-        rollout.update_weights("good")
-        assert rollout.generate([[1]])["versions"][0][0] == 1
-
-
 def test_a_greedy_baseline_for_each_prompt():
     engine = Scripted(
         length=lambda request: request.tokens[0] - 90 if request.sampling.temperature == 0 else 2
@@ -284,3 +264,12 @@ def test_similar_device_names_are_told_apart():
         "TPU",
     ]
     assert [(peak_flops(name) or 0) / 1e12 for name in names] == [148, 989, 312, 125, 362, 121, 0]
+
+
+def test_a_score_may_return_the_batch_in_any_order_and_take_a_prompts_name():
+    def score(batch):
+        return batch.with_columns(row=batch["sample"] * 10).take([1, 0])
+
+    with tr.Rollout(simulated(0.01), n=2) as rollout:
+        batch = rollout.generate(PROMPTS[3:5], score=score)
+    assert (batch["row"].tolist(), batch["prompt_row"]) == ([0, 10, 0, 10], [3, 3, 4, 4])

@@ -5,8 +5,11 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from threading import RLock, get_ident
 from typing import Any, Literal, Self
+
+import msgspec
 
 from tailrace.batch import Batch
 from tailrace.errors import DeadlineError, InputError, RolloutError, real_number, whole_number
@@ -18,6 +21,7 @@ from tailrace.rollout.job import Delivery, Job
 from tailrace.rollout.loop import Loop
 from tailrace.rollout.records import Prompt
 from tailrace.rollout.sources import Source
+from tailrace.rollout.state import Position, State, read_state, require_same
 from tailrace.rollout.stream import Stream, epoch_order
 
 log = logging.getLogger("tailrace")
@@ -38,6 +42,7 @@ class Rollout:
         seed: int = 0,
         max_staleness: int = 0,
         policy: str = policies.DEFAULT,
+        patience: float = 120.0,
         peak_flops: float | None = None,
     ) -> None:
         self._engines = [engines] if isinstance(engines, Engine) else list(engines)
@@ -52,6 +57,8 @@ class Rollout:
         self._max_staleness = whole_number("max_staleness", max_staleness, 0)
         self._policy = policy
         self._peak = None if peak_flops is None else real_number("peak_flops", peak_flops, 0, above=True)
+        self._patience = real_number("patience", patience, 0, above=True)
+        self._resume: Position | None = None
         self._streaming: Call | None = None
         self._pauser: int | None = None  # the thread that is in a `paused` block
         self._generated = 0  # groups that `generate` has issued
@@ -101,7 +108,7 @@ class Rollout:
         seed = None if seed is None else whole_number("seed", seed, 0)
         sampling = _checked(sampling, self._sampling)
         loop, driver = self._start()
-        source = Source(prompts, context=driver.context, vocabulary=driver.vocabulary)
+        source = Source(prompts, context=driver.pool.context, vocabulary=driver.pool.vocabulary)
         prompt: Callable[[int], Prompt] = source.prompt
         if on_error == "raise":  # a bad prompt is refused before any work is spent
             prompt = [source.prompt(row) for row in range(len(source))].__getitem__
@@ -112,7 +119,7 @@ class Rollout:
             total=len(source),
             samples=n + bool(baseline),
             budget=sampling.max_new_tokens,
-            context=driver.context,
+            context=driver.pool.context,
             scored=score is not None,
         )
         call = Call(
@@ -124,7 +131,7 @@ class Rollout:
             seed=(self._seed, first) if seed is None else (seed, 0),
             n=n,
             sampling=sampling,
-            logprobs=driver.logprobs,
+            logprobs=driver.pool.logprobs,
             score=score,
             since=loop.call(driver.reading),
         )
@@ -162,26 +169,36 @@ class Rollout:
         groups = whole_number("groups", groups, 1)
         epochs = None if epochs is None else whole_number("epochs", epochs, 1)
         max_filtered = max(256, 10 * groups) if max_filtered is None else max_filtered
+        max_filtered = whole_number("max_filtered", max_filtered, 0)
+        max_failed, shuffle = real_number("max_failed", max_failed, 0, 1), bool(shuffle)
         loop, driver = self._start()
-        source = Source(prompts, context=driver.context, vocabulary=driver.vocabulary)
+        source = Source(prompts, context=driver.pool.context, vocabulary=driver.pool.vocabulary)
         if not len(source):
             raise InputError("there are no prompts to stream")
-        job = Job(
-            size=groups,
-            total=None if epochs is None else epochs * len(source),
-            samples=self._n + bool(baseline),
-            budget=self._sampling.max_new_tokens,
-            context=driver.context,
-            staleness=self._max_staleness,
-            scored=score is not None or keep is not None,
-            max_filtered=whole_number("max_filtered", max_filtered, 0),
-            max_failed=real_number("max_failed", max_failed, 0, 1),
-        )
         with self._lock:
-            first = 0
             if (before := self._streaming) is not None:
                 loop.call(lambda: driver.drop(before))
-                first = before.first + before.settled
+            first = before.first + before.taken.settled if before else 0
+            at = self._resume or Position(prompts="", shuffle=shuffle, first=first, settled=0, batches=0, counts={})
+            if self._resume:
+                require_same("shuffle", at.shuffle, shuffle)
+                if at.prompts != source.fingerprint:
+                    raise InputError("the prompts, or their tokens, have changed since the state was saved")
+            self._resume, first = None, at.first
+            job = Job(
+                size=groups,
+                total=None if epochs is None else epochs * len(source),
+                samples=self._n + bool(baseline),
+                budget=self._sampling.max_new_tokens,
+                context=driver.pool.context,
+                staleness=self._max_staleness,
+                scored=score is not None or keep is not None,
+                max_filtered=max_filtered,
+                max_failed=max_failed,
+                formed=at.batches,
+                settled=at.settled,
+                counts=at.counts,
+            )
             row = epoch_order(len(source), f"{self._seed} {first}" if shuffle else None)
             call = self._streaming = Call(
                 job=job,
@@ -192,9 +209,10 @@ class Rollout:
                 seed=(self._seed, first),
                 n=self._n,
                 sampling=self._sampling,
-                logprobs=driver.logprobs,
+                logprobs=driver.pool.logprobs,
                 score=score,
                 keep=keep,
+                shuffle=shuffle,
                 since=loop.call(driver.reading),
             )
 
@@ -222,16 +240,61 @@ class Rollout:
         """A block in which no engine has work, for changing weights your own way. It counts as a new version."""
         loop, driver = self._start()
         loop.run(driver.pause())
-        self._pauser = get_ident()
+        self._pauser, synced = get_ident(), loop.call(driver.pool.synced_by_user)
         try:
             yield
         finally:
             self._pauser = None
-            loop.post(lambda: driver.resume(changed=True))
+            loop.post(synced)
+            loop.post(driver.resume)
+
+    def add_engine(self, engine: Engine) -> int:
+        """Start one more engine, on the current weights. Returns its number."""
+        if not isinstance(engine, Engine):
+            raise InputError(f"engine must be an Engine, not {engine!r:.80}")
+        loop, driver = self._start()
+        if loop.virtual and not engine.virtual:
+            raise InputError("a real engine cannot join a pool that runs in virtual time")
+        return loop.run(driver.add_engine(engine))
+
+    def remove_engine(self, engine: Engine) -> None:
+        """Close an engine. Its samples continue on the others."""
+        loop, driver = self._start()
+        loop.run(driver.remove_engine(engine))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain JSON. Every batch that was yielded counts as trained on; all else will be issued again."""
+        loop, driver = self._start()
+        at = self._resume
+        if at is None and (call := self._streaming):
+            taken = call.taken
+            at = Position(
+                prompts=call.source.fingerprint,
+                shuffle=call.shuffle,
+                first=call.first,
+                settled=taken.settled,
+                batches=taken.number + 1,
+                counts={state: count for state, count in taken.counts.items() if state != "pending"},
+            )
+        weights = loop.call(lambda: driver.pool.version)
+        state = State(seed=self._seed, n=self._n, weights=weights, generated=self._generated, stream=at)
+        return dict(msgspec.to_builtins(state))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The next `stream` goes on from the state. Whatever weights the engines hold get its version number."""
+        saved = read_state(state)
+        require_same("seed", saved.seed, self._seed)
+        require_same("n", saved.n, self._n)
+        loop, driver = self._start()
+        with self._lock:
+            if call := self._streaming:
+                loop.call(lambda: driver.drop(call))
+            loop.call(lambda: setattr(driver.pool, "version", saved.weights))
+            self._generated, self._resume, self._streaming = saved.generated, saved.stream, None
 
     def progress(self) -> dict[str, Any]:
-        """Since the start: `seconds`, finished `samples`, and `engines`, each with `running`, `tokens` and
-        `idle_seconds`. Any thread may ask at any time."""
+        """Since the start: `seconds`, finished `samples`, and `engines`, each with `running`, `tokens`,
+        `idle_seconds` and the `fault` that keeps it out of service, or None. Any thread may ask at any time."""
         loop, driver = self._start()
         return loop.call(driver.progress)
 
@@ -245,13 +308,14 @@ class Rollout:
         self.failures = call.failures(delivery)
         for group, reason in self.failures.items():
             log.warning("group %d failed: %r", group, reason)
-        if delivery.groups or not call.handed:
+        if delivery.groups or not self.metrics or not delivery.number:
             self.metrics, self.loads = metrics, loop.call(driver.meter.take_loads)
         else:  # the end of the data changes only the counts
             self.metrics = self.metrics | {key: metrics[key] for key in metrics if key.startswith("prompts/")}
         # Last, so that Ctrl-C in the slow parts above loses no batch.
         call.ready.popleft()
-        call.handed, call.settled, call.since = call.handed + 1, delivery.settled, reading
+        # Without its groups, whose tokens would stay in memory. The end of the data is no batch.
+        call.taken, call.since = replace(delivery, groups=[], number=delivery.number - (not delivery.groups)), reading
         return batch, delivery
 
     def _start(self) -> tuple[Loop, Driver]:
@@ -260,10 +324,10 @@ class Rollout:
                 raise RolloutError("the rollout is closed")
             if self._started is None:
                 loop = Loop(virtual=all(engine.virtual for engine in self._engines))
-                driver = Driver(self._engines, self._policy, self._peak)
+                driver = Driver(self._policy, self._patience, self._peak)
                 self._closer = weakref.finalize(self, loop.close, driver.close)
                 try:
-                    loop.run(driver.start())
+                    loop.run(driver.start(self._engines))
                 except BaseException:
                     self.close()
                     raise

@@ -34,8 +34,11 @@ class Call:
     keep: Callable[[Batch], Any] | None = None
     ready: deque[Delivery] = field(default_factory=deque)
     since: Reading  # the meter at the start of the wait for the next batch
-    handed: int = 0  # deliveries that the user has taken
-    settled: int = 0  # groups whose turn had passed by the last of those
+    shuffle: bool = False
+
+    def __post_init__(self) -> None:
+        # The last that the user took.
+        self.taken = Delivery([], self.job.asked, self.job.settled, dict(self.job.counts), {})
 
     def fetch(self, numbers: range) -> list[Prompt]:
         prompts = []
@@ -51,13 +54,13 @@ class Call:
 
     def waiting_for(self) -> str:
         late = [self.first + group.number for group in self.job.groups if group.verdict is None]
-        return f"batch {self.handed}: {len(late)} groups are unfinished, starting with {late[:5]}"
+        return f"batch {self.taken.number + 1}: {len(late)} groups are unfinished, starting with {late[:5]}"
 
-    def request(self, sample: Sample, attempt: int) -> Request:
+    def request(self, sample: Sample, request_id: str) -> Request:
         group = sample.group
         key = f"{self.name} {self.seed[0]} {self.seed[1] + group.number} {sample.index}".encode()
         return Request(
-            id=f"{attempt:016x}",
+            id=request_id,
             tokens=(*group.prompt.tokens, *sample.tokens) if sample.length else group.prompt.tokens,
             budget=sample.budget - sample.length,
             seed=int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 1,
@@ -103,13 +106,12 @@ class Call:
         columns = beside({**columns, **added}, self.source.columns(prompts))
         return Batch(columns, ids=ids, info={"logprobs": self.logprobs})
 
-    def scores(self, rows: Batch, given: Any, baseline: Any) -> Batch:
-        """What `score` returned for a group's rows and for its baseline, as the columns to add."""
-        columns = _score_columns(given, rows)
-        if baseline is not None:
-            scored = _score_columns(baseline, Batch({"row": [0]}))
-            columns |= {f"baseline_{name}": pick(column, [0] * self.n) for name, column in scored.items()}
-        return Batch(columns, ids=rows.ids)
+    def scored(self, group: Group, rows: Batch, given: Any, baseline: Mapping[str, Any]) -> Batch:
+        """Keep what `score` returned for a group's rows, and the columns of its baseline. Returns the new rows."""
+        columns = score_columns(given, rows)
+        columns |= {f"baseline_{name}": pick(column, [0] * self.n) for name, column in baseline.items()}
+        group.scores = Batch(columns, ids=rows.ids)
+        return self.batch([group]) if columns.keys() & rows.columns else rows.join(group.scores)
 
 
 def beside(own: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, Any]:
@@ -123,9 +125,12 @@ def beside(own: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, Any]:
     return columns
 
 
-def _score_columns(given: Any, rows: Batch) -> dict[str, Any]:
+def score_columns(given: Any, rows: Batch) -> dict[str, Any]:
     if isinstance(given, Batch):
-        given = {name: given[name] for name in given.columns if name not in rows.columns}
+        if set(given.ids) == set(rows.ids):
+            given = rows.select().join(given)
+        same = [name for name in rows.columns if name in given and given.select(name).equals(rows.select(name))]
+        given = dict(given.drop(*same).items())
     if not isinstance(given, Mapping):
         try:
             rewards = torch.as_tensor(given, dtype=torch.float32).detach()

@@ -2,65 +2,44 @@
 
 import asyncio
 import inspect
-import itertools
 import os
-import secrets
 from array import array
-from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Any
 
 import numpy as np
 
 from tailrace.errors import EngineError, InputError, RolloutError
-from tailrace.rollout.call import Call
-from tailrace.rollout.engine import Engine, Request, Specs
+from tailrace.rollout.call import Call, score_columns
+from tailrace.rollout.engine import Engine, Request
 from tailrace.rollout.job import Job
 from tailrace.rollout.meter import Meter, Reading
+from tailrace.rollout.pool import Pool, describe
 from tailrace.rollout.records import Group, Sample, Slot
 from tailrace.rollout.scheduler import Deliver, Fetch, Scheduler, Score, Start, Stop
 
-CANCEL_SECONDS = 10
+CANCEL_SECONDS = 5
 
 
 class Driver:
-    def __init__(self, engines: Sequence[Engine], policy: str, peak: float | None = None) -> None:
-        self.version = 0
-        self._engines, self._policy, self._peak = engines, policy, peak
+    def __init__(self, policy: str, patience: float, peak: float | None) -> None:
+        self._scheduler = Scheduler([], policy)
+        self.pool = Pool(self._scheduler, patience, self._pool_changed)
+        self._peak, self._cancel_seconds = peak, min(CANCEL_SECONDS, patience)
         self._calls: dict[Job, Call] = {}
-        self._starting: list[asyncio.Task[Specs]] = []
         self._running: dict[Sample, asyncio.Task[None]] = {}
-        self._scoring: set[asyncio.Task[None]] = set()
         # One thread, so that a user's `score` need not be thread-safe. An async one runs many at a time.
         self._scorer = ThreadPoolExecutor(1, thread_name_prefix="tailrace-score")
-        self._attempts = itertools.count(secrets.randbits(62))  # servers may have other clients
         self._finished = 0
         self._due = False
         self._news = asyncio.Event()
         self._broken: BaseException | None = None
-        self._mixed: str | None = None  # why the engines' weights differ
 
-    async def start(self) -> None:
-        """Start all engines at once. The first failure stops the others."""
+    async def start(self, engines: Sequence[Engine]) -> None:
         self._loop = asyncio.get_running_loop()
-        kinds = Counter(map(type, self._engines))
-        places = {kind: itertools.count() for kind in kinds}
-        self._starting = [
-            asyncio.create_task(engine.start(index=next(places[type(engine)]), count=kinds[type(engine)]))
-            for engine in self._engines
-        ]
-        specs = await asyncio.gather(*self._starting)
-        if len(meanings := {spec.logprobs for spec in specs}) > 1:
-            raise InputError(
-                f"these engines' logprobs mean different things: {' and '.join(sorted(meanings))}"
-            )
-        self.logprobs = specs[0].logprobs
-        # The smallest, so that no sample depends on where it runs.
-        self.context = min((spec.context for spec in specs if spec.context), default=None)
-        self.vocabulary = min((spec.vocabulary for spec in specs if spec.vocabulary), default=None)
-        self._scheduler = Scheduler(specs, self._policy)
+        await self.pool.start(engines)
         self.meter = Meter(self._scheduler.slots, self._loop.time(), self._peak)
 
     def reading(self) -> Reading:
@@ -70,13 +49,15 @@ class Driver:
         """Ask for the call's next batch, unless that was done before, and wait until it is ready."""
         if not call.job.ended:
             self._calls[call.job] = call
-        if call.job.asked < call.handed:
+        if call.job.asked <= call.taken.number:
             self._scheduler.ask(call.job)
             self._wake()
-        await self._until(lambda: bool(call.ready or self._mixed or call.job.ended))
-        if not call.ready:
-            raise RolloutError(self._mixed or "this stream is closed; opening a stream closes the one before")
-        return self.reading()
+        await self._until(lambda: bool(call.ready or self.pool.outage or call.job.ended))
+        if call.ready:
+            return self.reading()
+        if call.job.ended:
+            raise RolloutError("this stream is closed; opening a stream closes the one before")
+        raise RolloutError(str(self.pool.outage), call.batch(call.job.finished))
 
     def drop(self, call: Call) -> None:
         self._scheduler.close(call.job)
@@ -86,60 +67,60 @@ class Driver:
         self._wake()
 
     async def pause(self) -> None:
-        if self._scheduler.paused and not self._mixed:
+        if self._scheduler.paused:
             raise RolloutError("the rollout is already paused")
         self._scheduler.pause()
         self._wake()
         try:
             await self._until(lambda: not self._running)
         except asyncio.CancelledError:
-            self.resume(changed=False)
+            self.resume()
             raise
 
-    def resume(self, *, changed: bool) -> None:
-        if changed:
-            self.version += 1
-            self._mixed = None
-        if not self._mixed:
-            self._scheduler.resume()
-        self._news.set()
+    def resume(self) -> None:
+        self._scheduler.resume()
         self._wake()
 
     async def update_weights(self, folder: str | os.PathLike[str]) -> None:
         await self.pause()
-        before, changed = self._mixed, False
-        mixed: str | None = (
-            "an update of the weights did not finish on every engine: call update_weights again"
-        )
         try:
-            loads = (engine.load_weights(folder) for engine in self._engines)
-            outcomes = await asyncio.gather(*loads, return_exceptions=True)
-            errors = [outcome for outcome in outcomes if outcome is not None]
-            changed = not errors
-            if len(errors) == len(outcomes):
-                mixed = before
-            if errors:
-                raise errors[0]
+            await self.pool.load(folder)
         finally:
-            self._mixed = mixed
-            self.resume(changed=changed)
+            self.resume()
+
+    async def add_engine(self, engine: Engine) -> int:
+        index = await self.pool.add(engine)
+        self.meter.observe(self._scheduler.slots[index], self._loop.time())
+        return index
+
+    async def remove_engine(self, engine: Engine) -> None:
+        member = self.pool.retire(engine)
+        self.meter.observe(member.slot, self._loop.time())
+        await self._until(lambda: not member.slot.running)
+        await self.pool.release(member)
 
     def progress(self) -> dict[str, Any]:
         reading = self.reading()
         engines = [
-            {"running": len(slot.running), "tokens": slot.generated, "idle_seconds": reading.idle[slot.index]}
-            for slot in self._scheduler.slots
+            {
+                "running": len(member.slot.running),
+                "tokens": member.slot.generated,
+                "idle_seconds": idle,
+                "fault": None if member.slot.up else member.fault,
+            }
+            for member, idle in zip(self.pool.members, reading.idle, strict=True)
         ]
         return {"seconds": reading.time, "samples": self._finished, "engines": engines}
 
     async def close(self) -> None:
         self._break(RolloutError("the rollout is closed"))
-        tasks = [*self._starting, *self._running.values(), *self._scoring]
+        tasks = list(self._running.values())
         for task in tasks:
-            task.cancel()
+            if not task.cancelling():  # a second time would cut short its word to the engine
+                task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        await self.pool.close()
         self._scorer.shutdown(wait=False, cancel_futures=True)
-        await asyncio.gather(*(engine.close() for engine in self._engines))
 
     async def _until(self, ready: Callable[[], bool]) -> None:
         while not self._broken and not ready():
@@ -147,6 +128,10 @@ class Driver:
             await self._news.wait()
         if self._broken:
             raise self._broken
+
+    def _pool_changed(self) -> None:
+        self._news.set()
+        self._wake()
 
     def _break(self, error: BaseException) -> None:
         self._broken = self._broken or error
@@ -171,9 +156,7 @@ class Driver:
                         case Fetch(job, numbers):
                             self._scheduler.issue(job, self._calls[job].fetch(numbers))
                         case Score(group) if group.verdict is None:
-                            task = self._loop.create_task(self._judge(self._calls[group.job], group))
-                            self._scoring.add(task)
-                            task.add_done_callback(self._scoring.discard)
+                            self.pool.spawn(self._judge(self._calls[group.job], group))
                         case Deliver(job, delivery) if job in self._calls:
                             self._calls[job].ready.append(delivery)
                             self._news.set()
@@ -181,18 +164,18 @@ class Driver:
             self._break(error)
 
     def _start(self, sample: Sample, slot: Slot) -> None:
-        request = self._calls[sample.group.job].request(sample, next(self._attempts))
-        if not sample.versions or sample.versions[-1][0] != self.version:
-            sample.versions.append((self.version, sample.length))
+        request = self._calls[sample.group.job].request(sample, self.pool.request_id())
+        if not sample.versions or sample.versions[-1][0] != self.pool.version:
+            sample.versions.append((self.pool.version, sample.length))
         task = self._running[sample] = self._loop.create_task(self._run(sample, slot, request))
         # A callback, because a task that is cancelled before its first step runs no code of its own.
-        task.add_done_callback(lambda _: self._end(sample, slot, task))
+        task.add_done_callback(lambda _: self._end(sample, slot))
         self.meter.observe(slot, self._loop.time())
 
     async def _run(self, sample: Sample, slot: Slot, request: Request) -> None:
-        engine = self._engines[slot.index]
+        member = self.pool.members[slot.index]
         try:
-            async with aclosing(engine.generate(request)) as results:
+            async with aclosing(member.engine.generate(request)) as results:
                 async for result in results:
                     if count := len(result.tokens):
                         if count != len(result.logprobs) or sample.length + count > sample.budget:
@@ -211,37 +194,41 @@ class Driver:
                         sample.finish_reason = result.finish_reason
                         return
             raise EngineError("its stream ended before the sample finished")
+        except InputError as error:
+            self._scheduler.judge(sample.group, "failed", f"engine {slot.index}: {error}")
+        except Exception as error:
+            if sample.finish_reason is None:
+                self._scheduler.fault(sample, f"engine {slot.index}: {describe(error)}")
+            self.pool.fault(member, describe(error))
         finally:
             if sample.finish_reason is None:
-                with suppress(EngineError, TimeoutError):  # a dead engine has nothing left to cancel
-                    await asyncio.wait_for(engine.cancel(request.id), CANCEL_SECONDS)
+                try:
+                    async with asyncio.timeout(self._cancel_seconds):
+                        await member.engine.cancel(request.id)
+                except Exception as error:
+                    self.pool.fault(member, f"it could not cancel a request: {describe(error)}")
 
-    def _end(self, sample: Sample, slot: Slot, task: asyncio.Task[None]) -> None:
+    def _end(self, sample: Sample, slot: Slot) -> None:
         del self._running[sample]
-        if not task.cancelled() and (error := task.exception()):
-            self._scheduler.judge(sample.group, "failed", f"engine {slot.index}: {describe(error)}")
         self._finished += sample.finish_reason is not None
         self._scheduler.end(sample, sample.finish_reason or "abort")
         self.meter.observe(slot, self._loop.time())
-        if not self._running:
+        if not slot.running:
             self._news.set()
         self._wake()
 
     async def _judge(self, call: Call, group: Group) -> None:
         try:
-            if call.score and group.verdict is None:
-                rows, baseline = call.batch([group]), None
-                greedy = call.rows(group.samples[call.n :], {}) if call.job.samples > call.n else None
-                given = await self._apply(call.score, rows)
-                if greedy is not None:
-                    baseline = await self._apply(call.score, greedy)
-                group.scores = call.scores(rows, given, baseline)
-            if group.verdict is None:
-                rows = call.batch(
-                    [group]
-                )  # also where nobody reads it, so that bad scores fail this group alone
-                kept = call.keep is None or await self._apply(call.keep, rows)
-                self._scheduler.judge(group, "kept" if kept else "filtered")
+            if group.verdict is not None:
+                return
+            rows, baseline = call.batch([group]), {}
+            if call.score and call.job.samples > call.n:
+                greedy = call.rows(group.samples[call.n :], {})
+                baseline = score_columns(await self._apply(call.score, greedy), greedy)
+            if call.score:
+                rows = call.scored(group, rows, await self._apply(call.score, rows), baseline)
+            kept = call.keep is None or await self._apply(call.keep, rows)
+            self._scheduler.judge(group, "kept" if kept else "filtered")
         except Exception as error:
             self._scheduler.judge(group, "failed", f"scoring: {describe(error)}")
         self._wake()
@@ -249,10 +236,6 @@ class Driver:
     async def _apply(self, function: Callable[[Any], Any], rows: Any) -> Any:
         outcome = await self._loop.run_in_executor(self._scorer, function, rows)
         return await outcome if inspect.isawaitable(outcome) else outcome
-
-
-def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, EngineError | InputError) else f"{type(error).__name__}: {error}"
 
 
 def _array(code: str, values: Sequence[Any]) -> "array[Any]":

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 
-from tailrace.errors import EngineError, real_number, whole_number
+from tailrace.errors import InputError, real_number, whole_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,9 +104,12 @@ class Engine(ABC):
     async def cancel(self, request_id: str) -> None:  # noqa: B027
         """Stop work on a request. If its stream is still open, it ends with "abort". Ignore unknown ids."""
 
+    async def check(self) -> None:  # noqa: B027
+        """Raise `EngineError` if it is dead, or may have restarted since `start`. It is then started again."""
+
     async def load_weights(self, folder: str | os.PathLike[str]) -> None:
         """Take the weights that `save_pretrained` wrote, and forget what was cached under the old ones."""
-        raise EngineError(f"{type(self).__name__} cannot load weights")
+        raise InputError(f"{type(self).__name__} cannot load weights")
 
     async def close(self) -> None:  # noqa: B027
         """Release everything. This is also called after a `start` that failed or was cancelled."""

@@ -7,13 +7,14 @@ discarded unread and issued again in its place. The verdicts of groups count onl
 
 import math
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tailrace.rollout.records import Group, Prompt, Sample, Verdict
 
 MARGIN = 1.5  # standard deviations of spare groups, so that about one batch in 15 needs a second round
 LEAST_KEEP_RATE = 1 / 16  # bounds the groups in flight, at 16 times those needed
+STATES = ("delivered", "filtered", "failed", "discarded")
 MEMORY = 512  # roughly how many verdicts the keep rate looks back on
 
 
@@ -43,17 +44,20 @@ class Job:
     max_filtered: float = math.inf  # in a row
     max_failed: float = 1.0  # as a share
 
-    asked: int = field(init=False, default=-1)
-    formed: int = field(init=False, default=0)
-    settled: int = field(init=False, default=0)  # groups whose turn has passed
+    # A resumed job begins further on.
+    formed: int = 0  # batches
+    settled: int = 0  # groups whose turn has passed
+    counts: Mapping[str, int] = field(default_factory=dict)
+
     ended: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
+        self.asked = self.formed - 1
         self._window: deque[Group] = deque()  # issued, from number `settled` on
         self._verdicts: Counter[Verdict | None] = Counter()  # of the window
         self._forming: list[Group] = []
         self._failures: dict[int, str] = {}
-        self._counts = dict.fromkeys(("delivered", "filtered", "failed", "discarded"), 0)
+        self._counts = {state: self.counts.get(state, 0) for state in STATES}
         self._streak = 0
         self._unswept = 0
         self._kept = self._judged = 2.0  # the keep rate starts at 1
@@ -77,7 +81,7 @@ class Job:
         batches = self.asked + self.staleness + 1 - self.formed
         missing = batches * self.size - len(self._forming) - self._verdicts["kept"]
         first = self.settled + len(self._window)
-        if self.ended or self.asked < 0 or missing <= 0:
+        if self.ended or missing <= 0:
             return range(first, first)
         rate = self.keep_rate
         # Earlier batches need no spares of their own: the groups of the next one stand in.
@@ -118,7 +122,7 @@ class Job:
             elif len(self._forming) == self.size:
                 deliveries.append(self._deliver())
                 self._sweep(discarded, again)
-        if not self.ended and self.settled == self.total:
+        if not self.ended and self.total is not None and self.settled >= self.total:
             if self._forming:
                 deliveries.append(self._deliver())
             deliveries.append(self._end(None))

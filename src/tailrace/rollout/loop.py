@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 class Loop:
     def __init__(self, *, virtual: bool) -> None:
-        self._waits = 0
+        self.virtual, self._waits = virtual, 0
         self._loop = VirtualLoop(lambda: self._waits > 0) if virtual else asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._serve, name="tailrace-rollout", daemon=True)
         self._thread.start()

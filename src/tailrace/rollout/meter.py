@@ -47,21 +47,19 @@ class Reading(NamedTuple):
 class Meter:
     def __init__(self, slots: Sequence[Slot], now: float, peak: float | None = None) -> None:
         self._slots, self._peak, self._began = slots, peak, now
-        self._idle = [0.0] * len(slots)
-        self._idle_since: list[float | None] = [now] * len(slots)
+        self._idle = dict.fromkeys(slots, 0.0)
+        self._idle_since = dict.fromkeys(slots, now)
         self._loads: deque[tuple[float, int, int]] = deque(maxlen=HISTORY)
 
     def observe(self, slot: Slot, now: float) -> None:
-        """A slot's running samples have changed."""
-        since = self._idle_since[slot.index]
-        if since is not None:
-            self._idle[slot.index] += now - since
-        self._idle_since[slot.index] = None if slot.running else now
+        """A slot is new or removed, or its running samples have changed."""
+        self._idle[slot] = self._idle.get(slot, 0.0) + now - self._idle_since.pop(slot, now)
+        if not slot.running and not slot.removed:
+            self._idle_since[slot] = now
         self._loads.append((now - self._began, slot.index, len(slot.running)))
 
     def read(self, now: float) -> Reading:
-        pairs = zip(self._idle, self._idle_since, strict=True)
-        idle = [idle + (0.0 if since is None else now - since) for idle, since in pairs]
+        idle = [self._idle.get(slot, 0.0) + now - self._idle_since.get(slot, now) for slot in self._slots]
         return Reading(now - self._began, idle, [slot.generated for slot in self._slots])
 
     def take_loads(self) -> list[tuple[float, int, int]]:
@@ -77,8 +75,10 @@ class Meter:
         ages = [delivery.number - (group.started or 0) for group in delivery.groups] or [0]
         seconds = after.time - before.time
         per_second = 1 / seconds if seconds > 0 else 0.0
-        idle = (np.subtract(after.idle, before.idle) * per_second).clip(0, 1)
-        generated = np.subtract(after.generated, before.generated)
+        slots, added = self._slots[: len(after.idle)], [0] * (len(after.idle) - len(before.idle))
+        idle = (np.subtract(after.idle, before.idle + added) * per_second).clip(0, 1).tolist()
+        shares = {slot.index: idle[slot.index] for slot in slots if not slot.removed}
+        generated = np.subtract(after.generated, before.generated + added)
         reasons = Counter(sample.finish_reason for sample in samples)
         p50, p90, p99 = np.percentile(lengths, [50, 90, 99]).tolist()
         metrics: dict[str, float] = {
@@ -89,8 +89,8 @@ class Meter:
             "time": after.time,
             "seconds": seconds,
             "tokens_per_second": int(lengths.sum()) * per_second,
-            "idle_share": float(idle.mean()),
-            **{f"idle_share/{index}": share for index, share in enumerate(idle.tolist())},
+            "idle_share": sum(shares.values()) / max(len(shares), 1),
+            **{f"idle_share/{index}": share for index, share in shares.items()},
             "length/mean": float(lengths.mean()),
             "length/p50": p50,
             "length/p90": p90,
@@ -102,8 +102,8 @@ class Meter:
             "moves": sum(sample.moves for sample in samples),
             **{f"prompts/{state}": count for state, count in delivery.counts.items()},
         }
-        flops = [slot.specs.flops_per_token or 0 for slot in self._slots]
-        peaks = [self._peak or peak_flops(slot.specs.device) or 0 for slot in self._slots]
-        if all(flops) and all(peaks):
+        flops = [slot.specs.flops_per_token or 0 for slot in slots]
+        peaks = [self._peak or peak_flops(slot.specs.device) or 0 for slot in slots if not slot.removed]
+        if peaks and all(flops) and all(peaks):
             metrics["mfu"] = float(generated @ flops) * per_second / sum(peaks)
         return metrics

@@ -45,6 +45,7 @@ class Sample:
     engine: int = -1  # where it ran last
     stopping: bool = False
     moves: int = 0
+    faults: int = 0  # attempts that have failed since its last token
     finish_reason: str | None = None
     # Only a shell touches these; the scheduler knows lengths alone.
     tokens: "array[int]" = field(default_factory=lambda: array("q"))
@@ -70,7 +71,9 @@ class Slot:
     running: dict[Sample, None] = field(default_factory=dict)  # a set that keeps its order
     tokens: int = 0  # the sizes of the running samples, summed
     generated: int = 0
+    up: bool = True  # it may be given work
+    removed: bool = False
 
     @property
     def room(self) -> int:
-        return self.specs.max_sequences - len(self.running)
+        return self.specs.max_sequences - len(self.running) if self.up else 0

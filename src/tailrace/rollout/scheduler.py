@@ -37,15 +37,38 @@ class Deliver(NamedTuple):
 
 
 Command = Fetch | Start | Stop | Score | Deliver
+ATTEMPTS = 8  # in a row without a token, before a sample fails its group
 
 
 class Scheduler:
     def __init__(self, engines: Sequence[Specs], policy: str) -> None:
         self.slots = [Slot(index, specs) for index, specs in enumerate(engines)]
         self.paused = False
+        self.serving = len(self.slots)  # how many are up
         self._policy = choose(policy)(self.slots)
         self._changed: dict[Job, None] = {}
         self._commands: list[Command] = []
+
+    def add(self, specs: Specs) -> Slot:
+        """A new engine, which is not up yet."""
+        self.slots.append(Slot(len(self.slots), specs, up=False))
+        self._policy.changed(self.slots[-1])
+        return self.slots[-1]
+
+    def set_up(self, slot: Slot, up: bool) -> None:
+        self.serving += up - slot.up
+        slot.up = up
+        self._policy.changed(slot)
+
+    def evict(self, slot: Slot) -> None:
+        for sample in slot.running:
+            self._stop(sample)
+
+    def fault(self, sample: Sample, reason: str) -> None:
+        """An attempt has gone wrong. Its `end` follows."""
+        sample.faults += 1
+        if sample.faults >= ATTEMPTS:
+            self.judge(sample.group, "failed", f"{ATTEMPTS} attempts failed, the last with: {reason}")
 
     def ask(self, job: Job) -> None:
         """The user asks for the job's next batch."""
@@ -60,6 +83,7 @@ class Scheduler:
         slot = sample.slot
         assert slot is not None
         sample.length += count
+        sample.faults = 0
         slot.tokens += count
         slot.generated += count
         self._policy.generated += count
@@ -107,8 +131,7 @@ class Scheduler:
         """Stop every running sample, and start none until `resume`."""
         self.paused = True
         for slot in self.slots:
-            for sample in slot.running:
-                self._stop(sample)
+            self.evict(slot)
 
     def resume(self) -> None:
         self.paused = False
@@ -117,7 +140,7 @@ class Scheduler:
         changed, self._changed = self._changed, {}
         for job in changed:
             self._settle(job)
-        if not self.paused:
+        if self.serving and not self.paused:
             for sample, slot in self._policy.starts():
                 self._start(sample, slot)
             for sample in self._policy.moves():

@@ -1,6 +1,9 @@
 """The kinds of input that a rollout takes, as checked prompts."""
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -31,6 +34,18 @@ class Source:
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes when the prompts do. A lazy sequence has one of its own, which spares reading it all."""
+        if own := getattr(self._rows, "fingerprint", None):
+            return str(own)
+        digest = hashlib.blake2b(digest_size=16)
+        for cells in self._rows:
+            tokens = cells.get("prompt_ids") if isinstance(cells, Mapping) else cells
+            tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+            digest.update(json.dumps(tokens, default=int).encode())
+        return digest.hexdigest()
 
     def prompt(self, row: int) -> Prompt:
         cells = self._rows[row]

@@ -92,6 +92,9 @@ class Local(Engine):
         if self._link is not None:
             self._link.send(messages.Cancel(request_id))
 
+    async def check(self) -> None:
+        self._started().check()
+
     async def load_weights(self, folder: str | os.PathLike[str]) -> None:
         await self._started().call(messages.Load("", str(Path(folder).absolute())))
 
@@ -154,10 +157,13 @@ class _Link:
                 asyncio.get_running_loop().call_soon(self._flush)
             self._outbox.append(command)
 
-    @contextlib.contextmanager
-    def exchange(self, command: messages.Command, key: str) -> Iterator[_Replies]:
+    def check(self) -> None:
         if self._failure is not None:
             raise EngineError(self._failure)
+
+    @contextlib.contextmanager
+    def exchange(self, command: messages.Command, key: str) -> Iterator[_Replies]:
+        self.check()
         if key in self._open:
             raise InputError(f"request id {key!r} is already in use")
         self._open[key] = asyncio.Queue()

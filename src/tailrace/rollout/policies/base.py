@@ -29,6 +29,9 @@ class Policy(ABC):
     def left(self, sample: Sample, slot: Slot) -> None:  # noqa: B027
         """A sample has left a slot, finished or not."""
 
+    def changed(self, slot: Slot) -> None:  # noqa: B027
+        """A slot is new, or has gone up or down. One that is down has no room, and must get nothing."""
+
     def moves(self) -> Iterable[Sample]:
         """The running samples to interrupt."""
         return ()

@@ -33,6 +33,9 @@ class Contiguous(Policy):
     def starts(self) -> Iterator[tuple[Sample, Slot]]:
         while self._placed:
             sample, slot = self._placed.popleft()
+            while not slot.up:
+                self._first += 1
+                slot = self.slots[self._first % len(self.slots)]
             if sample.wanted:
                 yield sample, slot
 
@@ -50,7 +53,7 @@ class LeastInFlight(Policy):
     def __init__(self, slots: list[Slot]) -> None:
         super().__init__(slots)
         self._waiting = Waiting()
-        self._lightest = Lightest(slots, lambda slot: (slot.room <= 0, len(slot.running)))
+        self._lightest = Lightest(slots, lambda slot: (not slot.up, slot.room <= 0, len(slot.running)))
 
     def put(self, groups: list[Group]) -> None:
         for group in groups:
@@ -61,6 +64,9 @@ class LeastInFlight(Policy):
         self._waiting.push(sample, sample.group.number)
 
     def left(self, sample: Sample, slot: Slot) -> None:
+        self._lightest.touch(slot)
+
+    def changed(self, slot: Slot) -> None:
         self._lightest.touch(slot)
 
     def starts(self) -> Iterator[tuple[Sample, Slot]]:

@@ -60,6 +60,9 @@ class Tail(Policy):
             if sample.wanted and sample.group.unfinished == 1:
                 self._lengths.learn(sample.group)
 
+    def changed(self, slot: Slot) -> None:
+        self._lightest.touch(slot)
+
     def starts(self) -> Iterator[tuple[Sample, Slot]]:
         if self._moved:
             yield from self._arrivals()

@@ -1,0 +1,314 @@
+"""The engines' health and weights.
+
+An engine gets work only while it is well and holds the current weights. One that faults rests, is probed with a
+real request, and where that fails is started again. Its samples meanwhile continue elsewhere.
+"""
+
+import asyncio
+import itertools
+import logging
+import os
+import secrets
+import statistics
+from collections import Counter
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tailrace.errors import EngineError, InputError, TailraceError
+from tailrace.rollout.engine import Engine, Request, Specs
+from tailrace.rollout.records import Slot
+from tailrace.rollout.scheduler import Scheduler
+
+log = logging.getLogger("tailrace")
+
+BEATS = 60  # checks of each engine within one `patience`
+FIRST_REST = 1 / 1200  # of `patience`; it doubles with each fault, up to LONGEST_REST
+LONGEST_REST = 1 / 4
+CRAWL = 20  # times slower for each sample than the others; a full engine is about 5 times slower than an empty one
+
+
+@dataclass(eq=False, frozen=True)
+class Weights:
+    folder: Path | None = None  # None for those that engines start with, and for those synced by the user
+
+
+@dataclass(eq=False)
+class Member:
+    engine: Engine
+    slot: Slot
+    place: dict[str, int]  # the arguments of its `start`
+    weights: Weights | None  # None while it is not running, or holds who knows what
+    fault: str = ""
+    strikes: int = 0
+    mending: "asyncio.Task[None] | None" = None
+    watching: "asyncio.Task[None] | None" = None
+    pace: float | None = None  # tokens for each running sample and beat, lately
+
+
+class Pool:
+    def __init__(self, scheduler: Scheduler, patience: float, changed: Callable[[], None]) -> None:
+        self.members: list[Member] = []
+        self.version = 0
+        self.outage: str | None = None  # set once no engine has served for `patience`
+        self._scheduler, self._patience, self._changed = scheduler, patience, changed
+        self._first = self._weights = Weights()
+        self._new_weights = asyncio.Event()
+        self._opened: dict[int, Engine] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._alarm: asyncio.TimerHandle | None = None
+        self._attempts = itertools.count(secrets.randbits(62))  # servers may have other clients
+
+    def request_id(self) -> str:
+        return f"{next(self._attempts):016x}"  # of fixed width, since SGLang aborts by prefix
+
+    async def start(self, engines: Sequence[Engine]) -> None:
+        """Start them all at once. The first failure is raised, and `close` stops the others."""
+        kinds = Counter(map(type, engines))
+        indices = {kind: itertools.count() for kind in kinds}
+        places = [{"index": next(indices[type(one)]), "count": kinds[type(one)]} for one in engines]
+        self._opened = {id(engine): engine for engine in engines}
+        starts = (self.spawn(engine.start(**place)) for engine, place in zip(engines, places, strict=True))
+        specs = await asyncio.gather(*starts)
+        self.logprobs = specs[0].logprobs
+        # The smallest, so that no sample depends on where it runs.
+        self.context = min((one.context for one in specs if one.context), default=None)
+        self.vocabulary = min((one.vocabulary for one in specs if one.vocabulary), default=None)
+        for engine, one, place in zip(engines, specs, places, strict=True):
+            self._enlist(engine, self._fitting(one), place)
+
+    async def add(self, engine: Engine) -> int:
+        if id(engine) in self._opened:
+            raise InputError(f"{engine!r} is already in the pool")
+        index = sum(type(other) is type(engine) for other in self._opened.values())
+        place = {"index": index, "count": index + 1}
+        self._opened[id(engine)] = engine
+        try:
+            specs, weights = self._fitting(await engine.start(**place)), self._weights
+            if weights.folder:
+                await engine.load_weights(weights.folder)
+        except BaseException:
+            await self._opened.pop(id(engine)).close()
+            raise
+        return self._enlist(engine, specs, place, weights if weights.folder else self._first).slot.index
+
+    def retire(self, engine: Engine) -> Member:
+        """Take an engine's work away for good. `release` closes it."""
+        member = next((one for one in self.present if one.engine is engine), None)
+        if member is None:
+            raise InputError(f"{engine!r} is not in the pool")
+        member.slot.removed = True
+        for task in (member.mending, member.watching):
+            if task:
+                task.cancel()
+        self._take_out(member, "it was removed", evict=True)
+        return member
+
+    async def release(self, member: Member) -> None:
+        await asyncio.gather(*filter(None, (member.mending, member.watching)), return_exceptions=True)
+        await self._opened.pop(id(member.engine)).close()
+
+    @property
+    def present(self) -> list[Member]:
+        return [member for member in self.members if not member.slot.removed]
+
+    def fault(self, member: Member, reason: str, *, evict: bool = False) -> None:
+        """Give the engine no new work until it has been probed."""
+        if member.slot.removed:
+            return
+        if member.slot.up:
+            log.warning("engine %d is out of service: %r", member.slot.index, reason)
+        self._take_out(member, reason, evict=evict)
+        if member.mending is None:
+            member.mending = self.spawn(self._mend(member))
+
+    async def load(self, folder: str | os.PathLike[str]) -> None:
+        """New weights for the engines in service, which are idle. The others get them when they return."""
+        weights = Weights(Path(folder).absolute())
+        members = [member for member in self.present if member.slot.up]
+        loads = [self.spawn(self._load(member, weights)) for member in members]
+        refused = False
+        try:
+            pending = set(loads)
+            while pending and not any(member.weights is weights for member in members):
+                _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            if pending:  # the first has shown how long it takes
+                await asyncio.wait(pending, timeout=self._patience)
+            errors = [load.exception() for load in loads if load.done()]
+            if refused := len(errors) == len(loads) > 0 and all(errors):
+                raise errors[0]  # type: ignore[misc]
+        finally:
+            for load in loads:
+                load.cancel()
+            self.adopt(self._weights if refused else weights)
+
+    def synced_by_user(self) -> Callable[[], None]:
+        """Call this as a pause begins, and its result as it ends. Only engines that ran throughout were synced."""
+        before = {member: member.weights for member in self.present if member.weights is not None}
+
+        def ended() -> None:
+            weights = Weights()
+            for member, held in before.items():
+                if member.weights is held:
+                    member.weights = weights
+            self.adopt(weights)
+
+        return ended
+
+    def adopt(self, weights: Weights) -> None:
+        self.version += weights is not self._weights
+        self._weights = weights
+        self._new_weights.set()
+        for member in self.present:
+            if member.weights is not weights:
+                self.fault(member, member.fault or "it lacks the current weights", evict=True)
+
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
+        """A task that `close` ends."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def close(self) -> None:
+        tasks = list(self._tasks)
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*(engine.close() for engine in self._opened.values()), return_exceptions=True)
+
+    def _fitting(self, specs: Specs) -> Specs:
+        if specs.logprobs != self.logprobs:
+            raise InputError(f"the engines' logprobs mean different things: {self.logprobs} and {specs.logprobs}")
+        if specs.context and self.context and specs.context < self.context:
+            raise InputError(f"its context of {specs.context} is below the pool's {self.context}")
+        return specs
+
+    def _enlist(self, engine: Engine, specs: Specs, place: dict[str, int], weights: Weights | None = None) -> Member:
+        member = Member(engine, self._scheduler.add(specs), place, weights or self._first)
+        self.members.append(member)
+        member.watching = self.spawn(self._watch(member))
+        if member.weights is self._weights:
+            self._put_in(member)
+        else:
+            self.fault(member, "it lacks the current weights")
+        return member
+
+    def _put_in(self, member: Member) -> None:
+        member.fault, self.outage = "", None
+        if self._alarm:
+            self._alarm.cancel()
+            self._alarm = None
+        self._scheduler.set_up(member.slot, True)
+        self._changed()
+
+    def _take_out(self, member: Member, reason: str, *, evict: bool) -> None:
+        member.fault = reason
+        self._scheduler.set_up(member.slot, False)
+        if evict:
+            self._scheduler.evict(member.slot)
+        if not self._alarm and not self._scheduler.serving:
+            self._alarm = asyncio.get_running_loop().call_later(self._patience, self._give_up)
+        self._changed()
+
+    def _give_up(self) -> None:
+        faults = "; ".join(f"engine {member.slot.index}: {member.fault}" for member in self.members[:4])
+        self.outage = f"no engine has served for {self._patience:g} s: {faults}"
+        self._changed()
+
+    async def _load(self, member: Member, weights: Weights) -> None:
+        assert weights.folder is not None
+        held, member.weights = member.weights, None
+        try:
+            await member.engine.load_weights(weights.folder)
+            member.weights = weights
+        except Exception as error:
+            member.fault = f"it did not load {weights.folder}: {describe(error)}"
+            if isinstance(error, InputError):  # a refusal changes nothing
+                member.weights = held
+            raise
+
+    async def _watch(self, member: Member) -> None:
+        """Notice an engine that is dead, silent or crawling. Time without work does not count against it."""
+        slot, silent, slow = member.slot, 0, 0
+        while True:
+            generated, running = slot.generated, min(len(slot.running), slot.specs.max_sequences)
+            await asyncio.sleep(self._patience / BEATS)
+            gained, busy = slot.generated - generated, bool(running and slot.running)
+            if busy:
+                member.pace = gained / running if member.pace is None else 0.9 * member.pace + 0.1 * gained / running
+            silent = silent + 1 if busy and not gained else 0
+            slow = slow + 1 if busy and self._crawls(member) else 0
+            if silent >= BEATS:
+                for sample in list(slot.running):
+                    self._scheduler.fault(sample, f"engine {slot.index} sent no token for {self._patience:g} s")
+                self.fault(member, f"it sent no token for {self._patience:g} s", evict=True)
+            elif slow >= BEATS:
+                self.fault(member, f"it is over {CRAWL} times slower than the others", evict=True)
+            elif slot.up and not self._scheduler.paused:
+                member.strikes = max(member.strikes - (gained > 0 and not slow), 0)
+                try:
+                    async with asyncio.timeout(self._patience):
+                        await member.engine.check()
+                except Exception as error:
+                    self.fault(member, describe(error), evict=True)
+            silent, slow = silent % BEATS, slow % BEATS
+
+    def _crawls(self, member: Member) -> bool:
+        # A few neighbours are as good as all, and cost the same in any pool.
+        near = self.members[max(member.slot.index - 4, 0) : member.slot.index + 5]
+        paces = [other.pace for other in near if other is not member and other.slot.up and other.pace]
+        return bool(paces) and (member.pace or 0) * CRAWL < statistics.median(paces)
+
+    async def _mend(self, member: Member) -> None:
+        while True:
+            await asyncio.sleep(self._patience * min(FIRST_REST * 2 ** min(member.strikes, 20), LONGEST_REST))
+            member.strikes += 1
+            try:
+                await self._prepare(member)
+                async with asyncio.timeout(self._patience):
+                    await self._probe(member.engine)
+                if member.weights is self._weights:
+                    break
+            except Exception as error:
+                member.fault = describe(error)
+        log.info("engine %d is back in service", member.slot.index)
+        member.mending = member.pace = None
+        self._put_in(member)
+
+    async def _prepare(self, member: Member) -> None:
+        """Have the engine running, on the current weights."""
+        try:
+            async with asyncio.timeout(self._patience):
+                await member.engine.check()
+        except Exception:
+            member.weights = None
+        if member.weights is not self._weights:
+            self._take_out(member, member.fault, evict=True)
+        if member.weights is None:
+            with suppress(Exception):
+                await member.engine.close()
+            member.slot.specs = self._fitting(await member.engine.start(**member.place))
+            # A server may have outlived its client, so only a start before any update tells what it holds.
+            member.weights = self._first if self._weights is self._first else Weights()
+        while member.weights is not self._weights:
+            if self._weights.folder:
+                await self._load(member, self._weights)
+            else:
+                member.fault = "it waits for the next update of the weights"
+                self._new_weights.clear()
+                await self._new_weights.wait()
+
+    async def _probe(self, engine: Engine) -> None:
+        request = Request(id=self.request_id(), tokens=(0,), budget=1)
+        async with aclosing(engine.generate(request)) as results:
+            if not sum([len(result.tokens) async for result in results]):
+                raise EngineError("it answered a probe with no token")
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, TailraceError):
+        return str(error)
+    return "it did not answer in time" if isinstance(error, TimeoutError) else f"{type(error).__name__}: {error}"

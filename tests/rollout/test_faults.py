@@ -1,0 +1,206 @@
+"""Engines that fail. Time is virtual, so the real deadlines apply."""
+
+import asyncio
+import itertools
+from pathlib import Path
+
+import pytest
+from scripted import Scripted
+
+import tailrace as tr
+from tailrace.rollout.policies import POLICIES
+
+PROMPTS = [[100 + row] for row in range(12)]
+
+
+class Virtual(Scripted):
+    virtual = True
+
+    def __init__(self, **options):
+        super().__init__(**{"length": lambda _: 30, "delay": lambda _: 0.1, "max_sequences": 8, **options})
+
+    @property
+    def served(self):
+        return [request for request in self.requests if request.tokens[0]]  # the others are probes
+
+
+def responses(engines, **options):
+    with tr.Rollout(engines, n=2, **options) as rollout:
+        batch = rollout.generate(PROMPTS)
+        assert [engine["running"] for engine in rollout.progress()["engines"]] == [0] * len(engines)
+    assert not any(engine.running for engine in engines)
+    return batch["response_ids"].tolist()
+
+
+def sleep(rollout, seconds):
+    rollout._started[0].run(asyncio.sleep(seconds))
+
+
+def dies(after):
+    calls = itertools.count()
+    engine = Virtual(fault=lambda _: setattr(engine, "dead", next(calls) >= after))
+    return engine
+
+
+def errs(every):
+    calls = itertools.count()
+
+    def fault(_):
+        if next(calls) % every == 0:
+            raise RuntimeError("HTTP 500")
+
+    return Virtual(fault=fault)
+
+
+FAULTY = {
+    "dies": lambda: dies(after=20),
+    "always errs": lambda: errs(every=1),
+    "sometimes errs": lambda: errs(every=7),
+    "never answers": lambda: Virtual(delay=lambda _: 1e9),
+    "ignores one": lambda: Virtual(delay=lambda request: 1e9 if request.tokens[0] % 2 else 0.1),
+    "crawls": lambda: Virtual(delay=lambda _: 50),
+}
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("fault", FAULTY)
+def test_samples_continue_elsewhere_and_come_out_the_same(fault, policy):
+    engines = [FAULTY[fault](), Virtual()]
+    assert responses(engines, policy=policy) == responses([Virtual()])
+    assert engines[0].served and engines[0].cancelled
+
+
+def test_tokens_already_received_are_not_made_again():
+    engines = [dies(after=20), Virtual()]
+    responses(engines)
+    assert sum(request.offset for request in engines[1].requests) == 21
+
+
+def test_a_crawling_engine_does_not_set_the_pace():
+    with tr.Rollout([FAULTY["crawls"](), Virtual()], n=2, policy="tiled") as rollout:
+        rollout.generate(PROMPTS)
+    assert rollout.metrics["seconds"] < 400  # alone it would take 1,500
+
+
+def test_a_prompt_that_breaks_every_engine_fails_its_group_alone():
+    def poison(request):
+        if request.tokens[0] == 105:
+            raise tr.EngineError("NaN logits")
+
+    engines = [Virtual(fault=poison), Virtual(fault=poison)]
+    with tr.Rollout(engines) as rollout:
+        assert len(rollout.generate(PROMPTS, on_error="skip")) == 11
+    assert "8 attempts failed" in rollout.failures[5] and "NaN logits" in rollout.failures[5]
+    assert sum(request.tokens[0] == 105 for engine in engines for request in engine.requests) == 8
+
+
+def test_with_every_engine_gone_the_error_comes_soon_and_keeps_what_finished():
+    engines = [dies(after=300)]
+    with tr.Rollout(engines, patience=30) as rollout:
+        with pytest.raises(tr.RolloutError, match="no engine has served for 30 s: engine 0: it is dead") as caught:
+            rollout.generate(PROMPTS)
+        assert rollout.progress()["seconds"] < 35
+        assert len(caught.value.finished) == 8
+        engines[0].dead, engines[0].fault = False, None
+        sleep(rollout, 10)
+        assert len(rollout.generate(PROMPTS)) == 12
+
+
+def test_an_engine_rejoins_only_with_the_current_weights():
+    engines = [Virtual(), Virtual()]
+    with tr.Rollout(engines) as rollout:
+        rollout.update_weights("/first")
+        engines[1].dead = True
+        rollout.update_weights("/second")
+        assert set(rollout.generate(PROMPTS)["engine"].tolist()) == {0}
+        assert rollout.progress()["engines"][1]["fault"] == "it is dead"
+        engines[1].dead = False
+        sleep(rollout, 31)
+        batch = rollout.generate(PROMPTS)
+    assert set(batch["engine"].tolist()) == {0, 1} and set(batch["versions"].values.tolist()) == {2}
+    assert engines[1].weights == [Path("/second")]
+
+
+def test_an_idle_engine_that_restarts_is_noticed():
+    engine = Virtual()
+    with tr.Rollout([engine]) as rollout:
+        rollout.update_weights("/first")
+        engine.dead = True
+        sleep(rollout, 5)
+        engine.dead = False
+        rollout.generate(PROMPTS)
+    assert (engine.starts, engine.weights) == (2, [Path("/first")])
+
+
+def test_after_a_sync_of_the_users_own_a_restarted_engine_waits_for_the_next():
+    engines = [Virtual(), Virtual()]
+    with tr.Rollout(engines) as rollout:
+        engines[1].dead = True
+        sleep(rollout, 5)
+        with rollout.paused():
+            pass
+        engines[1].dead = False
+        sleep(rollout, 60)
+        assert set(rollout.generate(PROMPTS)["engine"].tolist()) == {0}
+        with rollout.paused():
+            pass
+        assert set(rollout.generate(PROMPTS)["engine"].tolist()) == {0, 1}
+
+
+@pytest.mark.parametrize("folder", ["half", "hangs"])
+def test_weights_are_never_mixed(folder):
+    class Picky(Virtual):
+        async def load_weights(self, folder):
+            if folder.name == "hangs" and self is engines[1]:
+                await asyncio.sleep(1e9)
+            if folder.name == "bad" or (folder.name == "half" and self is engines[1]):
+                raise tr.InputError(f"no {folder.name}")
+
+    def served():
+        batch = rollout.generate(PROMPTS)
+        return set(batch["engine"].tolist()), set(batch["versions"].values.tolist())
+
+    engines = [Picky(), Picky()]
+    with tr.Rollout(engines) as rollout:
+        with pytest.raises(tr.InputError, match="no bad"):
+            rollout.update_weights("bad")
+        assert served() == ({0, 1}, {0})
+        rollout.update_weights(folder)
+        assert served() == ({0}, {1})
+        rollout.update_weights("good")
+        sleep(rollout, 1000)
+        assert served() == ({0, 1}, {2})
+
+
+def test_cancelling_reaches_the_live_engines_and_reports_the_dead_one(caplog):
+    class Deaf(Virtual):
+        async def cancel(self, request_id):
+            raise tr.EngineError("connection refused")
+
+    engines = [Virtual(), Deaf(), Virtual()]
+    with tr.Rollout(engines, max_staleness=3, n=6, policy="tiled") as rollout:
+        engines[0].length = engines[1].length = engines[2].length = lambda request: request.tokens[0] - 99
+        next(rollout.stream(PROMPTS, groups=1, shuffle=False))
+    assert engines[0].cancelled and engines[2].cancelled
+    assert [record.args[0] for record in caplog.records if "could not cancel" in record.getMessage()] == [1]
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_engines_join_and_leave_during_a_run(policy):
+    first, second = Virtual(), Virtual()
+    with tr.Rollout([first], n=2, max_staleness=1, policy=policy) as rollout:
+        stream = rollout.stream(PROMPTS, groups=3)
+        batches = [next(stream)]
+        rollout.update_weights("/new")
+        assert rollout.add_engine(second) == 1 and second.weights == [Path("/new")]
+        rollout.remove_engine(first)
+        assert first.closed and not first.running
+        batches += stream
+        assert "idle_share/0" not in rollout.metrics
+        for misfit, message in [(second, "already"), (Virtual(logprobs="raw"), "different things")]:
+            with pytest.raises(tr.InputError, match=message):
+                rollout.add_engine(misfit)
+    with tr.Rollout([Virtual()], n=2) as rollout:
+        expected = tr.Batch.concat(rollout.stream(PROMPTS, groups=3))
+    assert tr.Batch.concat(batches)["response_ids"].equals(expected["response_ids"])
+    assert set(batches[-1]["engine"].tolist()) == {1}

@@ -1,0 +1,79 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import tailrace as tr
+
+PROMPTS = [{"prompt_ids": [100 + row], "row": row} for row in range(8)]
+STORED = Path(__file__).parent / "stored"
+
+
+def rollout(**options):
+    engines = [tr.engines.Simulated(lambda _, seed: 1 + seed % 50) for _ in range(2)]
+    return tr.Rollout(engines, **{"n": 2, "max_staleness": 2, **options})
+
+
+def keep(group):
+    return group["response_ids"].lengths[0] % 3 > 0
+
+
+@pytest.mark.parametrize("options", [{}, {"keep": keep}])
+def test_a_stream_resumed_after_any_batch_gives_the_rest(options):
+    batches, states = [], []
+    with rollout() as first:
+        stream = first.stream(PROMPTS, groups=2, epochs=2, **options)
+        states.append(json.dumps(first.state_dict()))
+        for batch in stream:
+            batches.append(batch.drop("engine"))
+            states.append(json.dumps(first.state_dict()))
+    assert options or len(batches) == 8
+    for done, state in enumerate(states):
+        with rollout() as again:
+            again.load_state_dict(json.loads(state))
+            assert again.state_dict() == json.loads(state)
+            rest = [batch.drop("engine") for batch in again.stream(PROMPTS, groups=2, epochs=2, **options)]
+        assert len(rest) == len(batches) - done and all(map(tr.Batch.equals, rest, batches[done:]))
+        assert again.metrics["prompts/filtered"] == first.metrics["prompts/filtered"]
+
+
+def test_what_was_in_flight_is_issued_again_and_what_was_filtered_is_not():
+    options = {"groups": 2, "shuffle": False, "keep": lambda group: group["row"][0] != 1}
+    with rollout() as first:
+        assert next(first.stream(PROMPTS, **options))["row"] == [0, 0, 2, 2]
+        first.update_weights("anywhere")
+        first.generate([[1]])
+        state = first.state_dict()
+    assert state == json.loads((STORED / "state-1.json").read_text())
+    with rollout() as again:
+        again.load_state_dict(state)
+        rest = tr.Batch.concat(again.stream(PROMPTS, **options))
+        assert again.generate([[1]])["group"].tolist() == [1, 1]
+    assert rest["row"][::2] == [3, 4, 5, 6, 7]
+    assert set(rest["versions"].values.tolist()) == {1}
+
+
+def test_a_stored_state_gives_the_same_order_and_seeds_for_good():
+    stored = json.loads((STORED / "resumed-1.json").read_text())
+    with rollout() as again:
+        again.load_state_dict(stored["state"])
+        rest = tr.Batch.concat(again.stream(PROMPTS, groups=2, epochs=2))
+    assert (rest["row"], rest["response_ids"].lengths.tolist()) == (stored["rows"], stored["lengths"])
+
+
+def test_another_job_is_refused():
+    with rollout() as first:
+        next(first.stream(PROMPTS, groups=2))
+        state = first.state_dict()
+    with rollout(seed=1) as other, pytest.raises(tr.InputError, match="seed=0, not 1"):
+        other.load_state_dict(state)
+    with rollout() as again:
+        again.load_state_dict(state)
+        with pytest.raises(tr.InputError, match="prompts.*have changed"):
+            again.stream(PROMPTS[::-1], groups=2)
+        with pytest.raises(tr.InputError, match="shuffle"):
+            again.stream(PROMPTS, groups=2, shuffle=False)
+        assert len(list(again.stream(PROMPTS, groups=2))) == 3
+        for change, message in [({"version": 99}, "upgrade"), ({"n": "2"}, "damaged"), ({"weights": -1}, "-1")]:
+            with pytest.raises(tr.FormatError, match=message):
+                again.load_state_dict(state | change)
