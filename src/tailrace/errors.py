@@ -90,3 +90,12 @@ def real_number(name: str, value: Any, least: float, most: float = math.inf, *, 
         bounds = f"{'above' if above else 'of at least'} {least}" + f" and at most {most}" * (most < math.inf)
         raise InputError(f"{name} must be a finite number {bounds}, not {value!r}")
     return number
+
+
+def describe(error: BaseException) -> str:
+    """An error as the reason for something else."""
+    if isinstance(error, TailraceError):
+        return str(error)
+    if isinstance(error, TimeoutError) and not error.args:
+        return "no answer in time"
+    return f"{type(error).__name__}: {error}"

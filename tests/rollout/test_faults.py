@@ -57,7 +57,7 @@ FAULTY = {
     "always errs": lambda: errs(every=1),
     "sometimes errs": lambda: errs(every=7),
     "never answers": lambda: Virtual(delay=lambda _: 1e9),
-    "ignores one": lambda: Virtual(delay=lambda request: 1e9 if request.tokens[0] % 2 else 0.1),
+    "ignores one": lambda: Virtual(delay=lambda request: 1e9 if request.seed % 2 else 0.1),
     "crawls": lambda: Virtual(delay=lambda _: 50),
 }
 
@@ -168,7 +168,7 @@ def test_weights_are_never_mixed(folder):
         rollout.update_weights(folder)
         assert served() == ({0}, {1})
         rollout.update_weights("good")
-        sleep(rollout, 1000)
+        sleep(rollout, 1500)
         assert served() == ({0, 1}, {2})
 
 
@@ -195,12 +195,22 @@ def test_engines_join_and_leave_during_a_run(policy):
         assert rollout.add_engine(second) == 1 and second.weights == [Path("/new")]
         rollout.remove_engine(first)
         assert first.closed and not first.running
-        batches += stream
+        batches += [next(stream) for _ in range(3)]
         assert "idle_share/0" not in rollout.metrics
-        for misfit, message in [(second, "already"), (Virtual(logprobs="raw"), "different things")]:
+        for misfit, message in [(second, "already"), (Virtual(logprobs="odd"), "logprobs are odd")]:
             with pytest.raises(tr.InputError, match=message):
                 rollout.add_engine(misfit)
     with tr.Rollout([Virtual()], n=2) as rollout:
         expected = tr.Batch.concat(rollout.stream(PROMPTS, groups=3))
     assert tr.Batch.concat(batches)["response_ids"].equals(expected["response_ids"])
     assert set(batches[-1]["engine"].tolist()) == {1}
+
+
+def test_after_a_sync_that_raised_nothing_is_generated_until_one_succeeds():
+    with tr.Rollout([Virtual()]) as rollout:
+        with pytest.raises(KeyError), rollout.paused():
+            raise KeyError
+        with pytest.raises(tr.RolloutError, match="next update of the weights"):
+            rollout.generate(PROMPTS)
+        rollout.update_weights("good")
+        assert len(rollout.generate(PROMPTS)) == 12

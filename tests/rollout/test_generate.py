@@ -132,9 +132,19 @@ def test_bad_options(options, message):
 
 def test_engines_whose_logprobs_differ_are_not_mixed():
     pool = [Scripted(), Scripted(logprobs="raw")]
-    with pytest.raises(tr.InputError, match="after_temperature and raw"), tr.Rollout(pool):
+    warm = tr.Sampling(temperature=0.5)
+    with pytest.raises(tr.InputError, match="after_temperature and raw"), tr.Rollout(pool, sampling=warm):
         pass
     assert all(engine.closed for engine in pool)
+    with tr.Rollout(pool) as rollout:
+        at_one = rollout.generate([[1]])
+        with pytest.raises(tr.InputError, match="after_temperature and raw"):
+            rollout.generate([[1]], sampling=warm)
+    with tr.Rollout(pool[1:], sampling=warm) as rollout:
+        raw = rollout.generate([[1], [1]])[1:]
+    assert (at_one.info, raw.info) == ({"logprobs": "after_temperature"}, {"logprobs": "raw"})
+    with pytest.raises(tr.InputError, match="logprobs"):
+        tr.Batch.concat([at_one, raw])
 
 
 def refuse(_):

@@ -1,4 +1,6 @@
 import asyncio
+import math
+import sys
 import threading
 import time
 
@@ -28,6 +30,10 @@ def parity(batch):
 
 def has_signal(batch):
     return batch["reward"].std() > 0
+
+
+async def cancelled():
+    raise asyncio.CancelledError
 
 
 def wait_until(condition):
@@ -186,7 +192,7 @@ def test_async_scores_run_side_by_side():
         assert 1000 < rollout.metrics["seconds"] < 1100
 
 
-@pytest.mark.parametrize("fault", [lambda: 1 / 0, lambda: [1.0, 2.0], lambda: None, lambda: {"group": [1]}])
+@pytest.mark.parametrize("fault", [lambda: 1 / 0, sys.exit, lambda: next(iter([])), cancelled, lambda: [math.nan], lambda: [1.0, 2.0], lambda: None, lambda: {"group": [1]}])
 def test_a_score_that_fails_fails_its_group_alone(fault):
     def score(batch):
         return fault() if batch["row"] == [4] else [1.0]
@@ -195,6 +201,7 @@ def test_a_score_that_fails_fails_its_group_alone(fault):
         stream = rollout.stream(PROMPTS, groups=6, shuffle=False, score=score)
         assert next(stream)["row"] == [0, 1, 2, 3, 5, 6]
         assert list(rollout.failures) == [4] and rollout.metrics["prompts/failed"] == 1
+        assert len(list(rollout.stream(PROMPTS, groups=10, score=score))) == len(rollout.failures) == 1
 
 
 def test_a_stream_that_can_deliver_nothing_says_so():
@@ -273,3 +280,36 @@ def test_a_score_may_return_the_batch_in_any_order_and_take_a_prompts_name():
     with tr.Rollout(simulated(0.01), n=2) as rollout:
         batch = rollout.generate(PROMPTS[3:5], score=score)
     assert (batch["row"].tolist(), batch["prompt_row"]) == ([0, 10, 0, 10], [3, 3, 4, 4])
+
+
+def test_groups_may_differ_in_their_scores_columns():
+    def score(batch):
+        odd = {"reward": [1], "hits": torch.tensor([2]), "why": ["odd"]}
+        return odd if batch["row"] == [1] else {"reward": [0.5], "hits": torch.tensor([0.5])}
+
+    with tr.Rollout(simulated(0.01)) as rollout:
+        batch = rollout.generate(PROMPTS[:2], score=score)
+    assert (batch["reward"].tolist(), batch["hits"].tolist(), batch["why"]) == ([0.5, 1], [0.5, 2], [None, "odd"])
+
+
+@pytest.mark.parametrize("answer", [None, [False]])
+def test_keep_must_give_one_answer(answer):
+    with tr.Rollout(simulated(0.01)) as rollout, pytest.raises(tr.RolloutError, match="one truth value"):
+        next(rollout.stream(PROMPTS, groups=2, keep=lambda _: answer))
+
+
+def test_a_score_may_ask_a_judge_on_the_same_engines():
+    with tr.Rollout(simulated(0.01)) as rollout:
+        judged = rollout.generate(PROMPTS, score=lambda _: rollout.generate([[1]])["response_ids"].lengths)
+        assert judged["reward"].min() >= 1
+        with pytest.raises(tr.RolloutError, match="of its own"):
+            rollout.generate(PROMPTS, score=lambda _: rollout.generate([[1]], score=parity))
+
+
+def test_a_row_that_cannot_be_read_fails_its_group_alone():
+    class Flaky(list):
+        def __getitem__(self, row):
+            return [1 // (row != 2)]
+
+    with tr.Rollout(simulated(0.01)) as rollout:
+        assert next(rollout.stream(Flaky(range(4)), groups=3, shuffle=False))["group"].tolist() == [0, 1, 3]

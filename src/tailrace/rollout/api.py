@@ -2,11 +2,12 @@
 
 import logging
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from threading import RLock, get_ident
+from threading import TIMEOUT_MAX, RLock, get_ident
 from typing import Any, Literal, Self
 
 import msgspec
@@ -20,6 +21,7 @@ from tailrace.rollout.engine import Engine, Sampling
 from tailrace.rollout.job import Delivery, Job
 from tailrace.rollout.loop import Loop
 from tailrace.rollout.records import Prompt
+from tailrace.rollout.scores import scoring
 from tailrace.rollout.sources import Source
 from tailrace.rollout.state import Position, State, read_state, require_same
 from tailrace.rollout.stream import Stream, epoch_order
@@ -45,7 +47,7 @@ class Rollout:
         patience: float = 120.0,
         peak_flops: float | None = None,
     ) -> None:
-        self._engines = [engines] if isinstance(engines, Engine) else list(engines)
+        self._engines = [engines] if isinstance(engines, Engine) else list(engines or ())
         if not self._engines or not all(isinstance(engine, Engine) for engine in self._engines):
             raise InputError(f"engines must be a list of one or more Engine objects, not {engines!r:.80}")
         if len(set(map(id, self._engines))) < len(self._engines):
@@ -107,6 +109,9 @@ class Rollout:
         n = self._n if n is None else whole_number("n", n, 1)
         seed = None if seed is None else whole_number("seed", seed, 0)
         sampling = _checked(sampling, self._sampling)
+        _check_options(timeout, score=score)
+        if score is not None and scoring():
+            raise InputError("a `score` may call `generate`, but not with a `score` of its own")
         loop, driver = self._start()
         source = Source(prompts, context=driver.pool.context, vocabulary=driver.pool.vocabulary)
         prompt: Callable[[int], Prompt] = source.prompt
@@ -127,18 +132,17 @@ class Rollout:
             source=source,
             prompt=prompt,
             name="g",
-            first=first,
-            seed=(self._seed, first) if seed is None else (seed, 0),
+            groups=range(first, first + len(source)),
+            seed=(self._seed, 0) if seed is None else (seed, first),
             n=n,
             sampling=sampling,
-            logprobs=driver.pool.logprobs,
             score=score,
-            since=loop.call(driver.reading),
         )
         try:
+            loop.call(lambda: driver.open(call))
             batch, delivery = self._take(call, timeout)
         except DeadlineError as error:
-            error.finished = loop.call(lambda: call.batch(job.finished))
+            error.finished = loop.call(call.finished)
             raise
         finally:
             loop.post(lambda: driver.drop(call))
@@ -161,11 +165,13 @@ class Rollout:
         max_filtered: int | None = None,
         max_failed: float = 0.1,
         timeout: float | None = None,
+        _rows: Sequence[int] | None = None,  # for the command: just these, each as the group of its row's number
     ) -> Stream:
         """Batches of the next `groups` groups, in issue order, that pass `keep`. The last may be short.
 
         `epochs=None` never ends. After a `DeadlineError` or Ctrl-C, the stream can be asked again.
         """
+        _check_options(timeout, score=score, keep=keep)
         groups = whole_number("groups", groups, 1)
         epochs = None if epochs is None else whole_number("epochs", epochs, 1)
         max_filtered = max(256, 10 * groups) if max_filtered is None else max_filtered
@@ -178,16 +184,16 @@ class Rollout:
         with self._lock:
             if (before := self._streaming) is not None:
                 loop.call(lambda: driver.drop(before))
-            first = before.first + before.taken.settled if before else 0
+            first = before.groups[0] + before.taken.settled if before else 0
             at = self._resume or Position(prompts="", shuffle=shuffle, first=first, settled=0, batches=0, counts={})
             if self._resume:
                 require_same("shuffle", at.shuffle, shuffle)
                 if at.prompts != source.fingerprint:
                     raise InputError("the prompts, or their tokens, have changed since the state was saved")
-            self._resume, first = None, at.first
+            first = at.first
             job = Job(
                 size=groups,
-                total=None if epochs is None else epochs * len(source),
+                total=None if epochs is None else epochs * len(source if _rows is None else _rows),
                 samples=self._n + bool(baseline),
                 budget=self._sampling.max_new_tokens,
                 context=driver.pool.context,
@@ -200,21 +206,21 @@ class Rollout:
                 counts=at.counts,
             )
             row = epoch_order(len(source), f"{self._seed} {first}" if shuffle else None)
-            call = self._streaming = Call(
+            call = Call(
                 job=job,
                 source=source,
-                prompt=lambda number: source.prompt(row(number)),
+                prompt=lambda number: source.prompt(row(number if _rows is None else int(_rows[number]))),
                 name="s",
-                first=first,
-                seed=(self._seed, first),
+                groups=range(first, sys.maxsize) if _rows is None else _rows,
+                seed=(self._seed, 0),
                 n=self._n,
                 sampling=self._sampling,
-                logprobs=driver.pool.logprobs,
                 score=score,
                 keep=keep,
                 shuffle=shuffle,
-                since=loop.call(driver.reading),
             )
+            loop.call(lambda: driver.open(call))
+            self._resume, self._streaming = None, call
 
         def take() -> Batch | None:
             batch, delivery = self._take(call, timeout)
@@ -225,13 +231,14 @@ class Rollout:
                     or f"no group was delivered; the first failed with: {failures[min(failures)]}"
                 )
                 counts = ", ".join(f"{count} {state}" for state, count in delivery.counts.items())
-                raise RolloutError(f"{cause} ({counts})", call.batch(job.finished), failures)
+                raise RolloutError(f"{cause} ({counts})", loop.call(call.finished), failures)
             return batch if delivery.groups else None
 
-        return Stream(take, lambda: loop.post(lambda: driver.drop(call)))
+        return Stream(take, lambda: loop.call(call.finished), lambda: loop.post(lambda: driver.drop(call)))
 
     def update_weights(self, folder: str | os.PathLike[str], *, timeout: float | None = None) -> None:
         """Load what `save_pretrained` wrote into every engine. Running samples continue under the new weights."""
+        _check_options(timeout)
         loop, driver = self._start()
         loop.run(driver.update_weights(folder), timeout, lambda: f"the engines to load {folder}")
 
@@ -241,11 +248,13 @@ class Rollout:
         loop, driver = self._start()
         loop.run(driver.pause())
         self._pauser, synced = get_ident(), loop.call(driver.pool.synced_by_user)
+        well = False
         try:
             yield
+            well = True
         finally:
             self._pauser = None
-            loop.post(synced)
+            loop.post(lambda: synced(well))
             loop.post(driver.resume)
 
     def add_engine(self, engine: Engine) -> int:
@@ -271,7 +280,7 @@ class Rollout:
             at = Position(
                 prompts=call.source.fingerprint,
                 shuffle=call.shuffle,
-                first=call.first,
+                first=call.groups[0],
                 settled=taken.settled,
                 batches=taken.number + 1,
                 counts={state: count for state, count in taken.counts.items() if state != "pending"},
@@ -293,7 +302,7 @@ class Rollout:
             self._generated, self._resume, self._streaming = saved.generated, saved.stream, None
 
     def progress(self) -> dict[str, Any]:
-        """Since the start: `seconds`, finished `samples`, and `engines`, each with `running`, `tokens`,
+        """Since the start: `seconds`, finished `samples`, and `engines`, each with `running`, `capacity`, `tokens`,
         `idle_seconds` and the `fault` that keeps it out of service, or None. Any thread may ask at any time."""
         loop, driver = self._start()
         return loop.call(driver.progress)
@@ -305,12 +314,13 @@ class Rollout:
         reading = loop.run(driver.wait_for(call), timeout, lambda: loop.call(call.waiting_for))
         delivery = call.ready[0]
         batch, metrics = call.batch(delivery.groups), driver.meter.metrics(delivery, call.since, reading)
-        self.failures = call.failures(delivery)
-        for group, reason in self.failures.items():
+        failures = call.failures(delivery)
+        for group, reason in failures.items():
             log.warning("group %d failed: %r", group, reason)
         if delivery.groups or not self.metrics or not delivery.number:
-            self.metrics, self.loads = metrics, loop.call(driver.meter.take_loads)
-        else:  # the end of the data changes only the counts
+            self.metrics, self.failures, self.loads = metrics, failures, loop.call(driver.meter.take_loads)
+        else:  # the end of the data changes only the counts and the failures
+            self.failures = self.failures | failures
             self.metrics = self.metrics | {key: metrics[key] for key in metrics if key.startswith("prompts/")}
         # Last, so that Ctrl-C in the slow parts above loses no batch.
         call.ready.popleft()
@@ -328,11 +338,20 @@ class Rollout:
                 self._closer = weakref.finalize(self, loop.close, driver.close)
                 try:
                     loop.run(driver.start(self._engines))
+                    loop.call(lambda: driver.pool.logprobs(self._sampling))
                 except BaseException:
                     self.close()
                     raise
                 self._started = loop, driver
             return self._started
+
+
+def _check_options(timeout: float | None, **functions: object) -> None:
+    if timeout is not None:
+        real_number("timeout", timeout, 0, TIMEOUT_MAX)
+    for name, function in functions.items():
+        if not (function is None or callable(function)):
+            raise InputError(f"{name} must be a function of a group's Batch, not {function!r:.80}")
 
 
 def _checked(sampling: Sampling | None, default: Sampling) -> Sampling:

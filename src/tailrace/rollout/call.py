@@ -11,11 +11,12 @@ import numpy as np
 import torch
 
 from tailrace.batch import Batch, Ragged
-from tailrace.errors import InputError
+from tailrace.errors import InputError, describe
 from tailrace.rollout.engine import Request, Sampling
 from tailrace.rollout.job import Delivery, Job
 from tailrace.rollout.meter import Reading
 from tailrace.rollout.records import Group, Prompt, Sample
+from tailrace.rollout.scores import merged, score_columns
 from tailrace.rollout.sources import Source, pick
 
 
@@ -25,16 +26,17 @@ class Call:
     source: Source
     prompt: Callable[[int], Prompt]  # by the group's number in the job
     name: str  # tells ids of `generate` from those of `stream`
-    first: int  # the `group` of number 0
-    seed: tuple[int, int]  # a seed, and what to add to a group's number before hashing it in
+    groups: Sequence[int]  # the `group` of each number
+    seed: tuple[int, int]  # a seed, and what to take off a `group` before hashing it in
     n: int
     sampling: Sampling
-    logprobs: str
     score: Callable[[Batch], Any] | None = None
     keep: Callable[[Batch], Any] | None = None
     ready: deque[Delivery] = field(default_factory=deque)
-    since: Reading  # the meter at the start of the wait for the next batch
     shuffle: bool = False
+    # Set when the driver opens it.
+    logprobs: str = field(init=False)
+    since: Reading = field(init=False)  # the meter when the previous batch was taken
 
     def __post_init__(self) -> None:
         # The last that the user took.
@@ -45,20 +47,24 @@ class Call:
         for number in numbers:
             try:
                 prompts.append(self.prompt(number))
-            except InputError as error:
-                prompts.append(Prompt(-1, None, (), fault=str(error)))
+            except Exception as error:  # the sequence may be the user's own
+                prompts.append(Prompt(-1, None, (), fault=describe(error)))
         return prompts
 
     def failures(self, delivery: Delivery) -> dict[int, str]:
-        return {self.first + number: reason for number, reason in delivery.failures.items()}
+        return {int(self.groups[number]): reason for number, reason in delivery.failures.items()}
+
+    def finished(self) -> Batch:
+        """The kept groups that the user has not taken."""
+        return self.batch([*(group for delivery in self.ready for group in delivery.groups), *self.job.finished])
 
     def waiting_for(self) -> str:
-        late = [self.first + group.number for group in self.job.groups if group.verdict is None]
+        late = [int(self.groups[group.number]) for group in self.job.groups if group.verdict is None]
         return f"batch {self.taken.number + 1}: {len(late)} groups are unfinished, starting with {late[:5]}"
 
     def request(self, sample: Sample, request_id: str) -> Request:
         group = sample.group
-        key = f"{self.name} {self.seed[0]} {self.seed[1] + group.number} {sample.index}".encode()
+        key = f"{self.name} {self.seed[0]} {self.groups[group.number] - self.seed[1]} {sample.index}".encode()
         return Request(
             id=request_id,
             tokens=(*group.prompt.tokens, *sample.tokens) if sample.length else group.prompt.tokens,
@@ -77,12 +83,11 @@ class Call:
             added["baseline_ids"] = _packed([sample.tokens for sample in baselines], np.int64)
             added["baseline_finish_reason"] = [sample.finish_reason for sample in baselines]
         if groups and groups[0].scores is not None:
-            scores = Batch.concat([group.scores for group in groups])
-            added |= {name: scores[name] for name in scores.columns}
+            added |= merged([group.scores for group in groups])
         return self.rows(samples, added)
 
     def rows(self, samples: Sequence[Sample], added: Mapping[str, Any]) -> Batch:
-        groups = [self.first + sample.group.number for sample in samples]
+        groups = [self.groups[sample.group.number] for sample in samples]
         prompts = [sample.group.prompt for sample in samples]
         responses = _packed([sample.tokens for sample in samples], np.int64)
         spans = np.array([span for sample in samples for span in _spans(sample)], np.int32).reshape(-1, 2)
@@ -123,26 +128,6 @@ def beside(own: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, Any]:
                 name = f"prompt_{name}"
         columns[name] = column
     return columns
-
-
-def score_columns(given: Any, rows: Batch) -> dict[str, Any]:
-    if isinstance(given, Batch):
-        if set(given.ids) == set(rows.ids):
-            given = rows.select().join(given)
-        same = [name for name in rows.columns if name in given and given.select(name).equals(rows.select(name))]
-        given = dict(given.drop(*same).items())
-    if not isinstance(given, Mapping):
-        try:
-            rewards = torch.as_tensor(given, dtype=torch.float32).detach()
-        except (TypeError, ValueError, RuntimeError):
-            rewards = None
-        if rewards is None or rewards.shape != (len(rows),):
-            raise InputError(f"score must return {len(rows)} numbers or a dict of columns, not {given!r:.80}")
-        return {"reward": rewards}
-    checked = Batch(given)
-    if checked.columns and len(checked) != len(rows):
-        raise InputError(f"score returned {len(checked)} rows for {len(rows)} samples")
-    return {name: checked[name] for name in checked.columns}
 
 
 def _packed(rows: Sequence["array[Any]"], dtype: type[np.generic]) -> Ragged:

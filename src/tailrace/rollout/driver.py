@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from tailrace.errors import EngineError, InputError, RolloutError
-from tailrace.rollout.call import Call, score_columns
-from tailrace.rollout.engine import Engine, Request
+from tailrace.errors import EngineError, InputError, RolloutError, describe
+from tailrace.rollout.call import Call
+from tailrace.rollout.engine import Engine, Request, Sampling
 from tailrace.rollout.job import Job
 from tailrace.rollout.meter import Meter, Reading
-from tailrace.rollout.pool import Pool, describe
+from tailrace.rollout.pool import Pool
 from tailrace.rollout.records import Group, Sample, Slot
 from tailrace.rollout.scheduler import Deliver, Fetch, Scheduler, Score, Start, Stop
+from tailrace.rollout.scores import THREAD, contained, score_columns, verdict
 
 CANCEL_SECONDS = 5
 
@@ -26,12 +27,12 @@ CANCEL_SECONDS = 5
 class Driver:
     def __init__(self, policy: str, patience: float, peak: float | None) -> None:
         self._scheduler = Scheduler([], policy)
-        self.pool = Pool(self._scheduler, patience, self._pool_changed)
+        self.pool = Pool(self._scheduler, patience, self._pool_changed, self._promised)
         self._peak, self._cancel_seconds = peak, min(CANCEL_SECONDS, patience)
         self._calls: dict[Job, Call] = {}
         self._running: dict[Sample, asyncio.Task[None]] = {}
         # One thread, so that a user's `score` need not be thread-safe. An async one runs many at a time.
-        self._scorer = ThreadPoolExecutor(1, thread_name_prefix="tailrace-score")
+        self._scorer = ThreadPoolExecutor(1, thread_name_prefix=THREAD)
         self._finished = 0
         self._due = False
         self._news = asyncio.Event()
@@ -45,10 +46,12 @@ class Driver:
     def reading(self) -> Reading:
         return self.meter.read(self._loop.time())
 
+    def open(self, call: Call) -> None:
+        call.logprobs, call.since = self.pool.logprobs(call.sampling), self.reading()
+        self._calls[call.job] = call
+
     async def wait_for(self, call: Call) -> Reading:
         """Ask for the call's next batch, unless that was done before, and wait until it is ready."""
-        if not call.job.ended:
-            self._calls[call.job] = call
         if call.job.asked <= call.taken.number:
             self._scheduler.ask(call.job)
             self._wake()
@@ -56,8 +59,8 @@ class Driver:
         if call.ready:
             return self.reading()
         if call.job.ended:
-            raise RolloutError("this stream is closed; opening a stream closes the one before")
-        raise RolloutError(str(self.pool.outage), call.batch(call.job.finished))
+            raise RolloutError("this stream is closed: it has failed, or another was opened")
+        raise RolloutError(str(self.pool.outage), call.finished())
 
     def drop(self, call: Call) -> None:
         self._scheduler.close(call.job)
@@ -104,6 +107,7 @@ class Driver:
         engines = [
             {
                 "running": len(member.slot.running),
+                "capacity": member.slot.specs.max_sequences,
                 "tokens": member.slot.generated,
                 "idle_seconds": idle,
                 "fault": None if member.slot.up else member.fault,
@@ -128,6 +132,9 @@ class Driver:
             await self._news.wait()
         if self._broken:
             raise self._broken
+
+    def _promised(self) -> list[tuple[Sampling, str]]:
+        return [(call.sampling, call.logprobs) for call in self._calls.values()]
 
     def _pool_changed(self) -> None:
         self._news.set()
@@ -227,14 +234,14 @@ class Driver:
                 baseline = score_columns(await self._apply(call.score, greedy), greedy)
             if call.score:
                 rows = call.scored(group, rows, await self._apply(call.score, rows), baseline)
-            kept = call.keep is None or await self._apply(call.keep, rows)
+            kept = call.keep is None or verdict(await self._apply(call.keep, rows))
             self._scheduler.judge(group, "kept" if kept else "filtered")
-        except Exception as error:
+        except (Exception, asyncio.CancelledError, SystemExit) as error:  # an async score may raise any
             self._scheduler.judge(group, "failed", f"scoring: {describe(error)}")
         self._wake()
 
     async def _apply(self, function: Callable[[Any], Any], rows: Any) -> Any:
-        outcome = await self._loop.run_in_executor(self._scorer, function, rows)
+        outcome = await self._loop.run_in_executor(self._scorer, contained, function, rows)
         return await outcome if inspect.isawaitable(outcome) else outcome
 
 

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import dataclass
 
 from tailrace.errors import InputError, real_number, whole_number
@@ -24,6 +24,8 @@ class Sampling:
     ignore_eos: bool = False
 
     def __post_init__(self) -> None:
+        if not isinstance(self.stop_tokens, Iterable):
+            raise InputError(f"stop_tokens must be a list of token ids, not {self.stop_tokens!r}")
         # Plain Python values, since numpy's would not reach an engine.
         plain = {
             "max_new_tokens": whole_number("max_new_tokens", self.max_new_tokens, 1),
@@ -80,9 +82,17 @@ class Specs:
     max_sequences: int = 256  # how many requests run at once; more wait in the engine
     max_tokens: int | None = None  # how many tokens its cache holds
     costs: Costs = Costs()
-    logprobs: str = "after_temperature"  # and before top-k and top-p; "raw" is before temperature too
+    logprobs: str = "after_temperature"  # or "raw", before it, or "processed", after top-k and top-p too
     device: str | None = None  # as in torch.cuda.get_device_name
     flops_per_token: float | None = None  # of one forward pass
+
+    def meaning(self, sampling: Sampling) -> str:
+        """The kind of its logprobs. Under a sampling that leaves nothing to tell them apart, it is the usual one."""
+        same = {
+            "raw": sampling.temperature in (0, 1),
+            "processed": sampling.top_k is None and sampling.top_p == 1,
+        }
+        return "after_temperature" if same.get(self.logprobs) else self.logprobs
 
 
 class Engine(ABC):

@@ -107,9 +107,10 @@ class Job:
         self._verdicts[verdict] += 1
         group.verdict = verdict
         self._unswept += 1
-        fade = 1 - 1 / MEMORY
-        self._judged = self._judged * fade + 1
-        self._kept = self._kept * fade + (verdict == "kept")
+        if verdict != "failed":  # failures are rare, and get no spares
+            fade = 1 - 1 / MEMORY
+            self._judged = self._judged * fade + 1
+            self._kept = self._kept * fade + (verdict == "kept")
 
     def deliveries(self) -> tuple[list[Delivery], list[Group], list[Group]]:
         """Settle what can be settled. Returns deliveries, discarded groups, and groups issued again."""

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from tailrace.errors import DeadlineError, RolloutError
+from tailrace.rollout.scores import scoring
 from tailrace.rollout.virtual import VirtualLoop
 
 T = TypeVar("T")
@@ -15,8 +16,9 @@ T = TypeVar("T")
 
 class Loop:
     def __init__(self, *, virtual: bool) -> None:
-        self.virtual, self._waits = virtual, 0
-        self._loop = VirtualLoop(lambda: self._waits > 0) if virtual else asyncio.new_event_loop()
+        self.virtual = virtual
+        self._waits: list[bool] = []
+        self._loop = VirtualLoop(self._waits) if virtual else asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._serve, name="tailrace-rollout", daemon=True)
         self._thread.start()
 
@@ -29,7 +31,7 @@ class Loop:
             raise RolloutError(
                 "an async score cannot wait for its rollout" if self.here() else "the rollout is closed"
             )
-        future = asyncio.run_coroutine_threadsafe(self._waited(work), self._loop)
+        future = asyncio.run_coroutine_threadsafe(self._waited(work, scoring()), self._loop)
         try:
             if not wait([future], timeout).done:
                 raise DeadlineError(f"waited {timeout:g} s for {waited()}")
@@ -63,12 +65,12 @@ class Loop:
         if not self.here():
             self._thread.join()
 
-    async def _waited(self, work: Coroutine[Any, Any, T]) -> T:
-        self._waits += 1
+    async def _waited(self, work: Coroutine[Any, Any, T], nested: bool) -> T:
+        self._waits.append(nested)
         try:
             return await work
         finally:
-            self._waits -= 1
+            self._waits.remove(nested)
 
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop):

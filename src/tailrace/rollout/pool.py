@@ -11,14 +11,14 @@ import os
 import secrets
 import statistics
 from collections import Counter
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tailrace.errors import EngineError, InputError, TailraceError
-from tailrace.rollout.engine import Engine, Request, Specs
+from tailrace.errors import EngineError, InputError, describe
+from tailrace.rollout.engine import Engine, Request, Sampling, Specs
 from tailrace.rollout.records import Slot
 from tailrace.rollout.scheduler import Scheduler
 
@@ -27,6 +27,7 @@ log = logging.getLogger("tailrace")
 BEATS = 60  # checks of each engine within one `patience`
 FIRST_REST = 1 / 1200  # of `patience`; it doubles with each fault, up to LONGEST_REST
 LONGEST_REST = 1 / 4
+LOADING = 10  # times `patience`, for an engine that returns to start or to load weights
 CRAWL = 20  # times slower for each sample than the others; a full engine is about 5 times slower than an empty one
 
 
@@ -49,11 +50,12 @@ class Member:
 
 
 class Pool:
-    def __init__(self, scheduler: Scheduler, patience: float, changed: Callable[[], None]) -> None:
+    def __init__(self, scheduler: Scheduler, patience: float, changed: Callable[[], None], promised: Callable[[], Iterable[tuple[Sampling, str]]]) -> None:
         self.members: list[Member] = []
         self.version = 0
         self.outage: str | None = None  # set once no engine has served for `patience`
         self._scheduler, self._patience, self._changed = scheduler, patience, changed
+        self._promised = promised
         self._first = self._weights = Weights()
         self._new_weights = asyncio.Event()
         self._opened: dict[int, Engine] = {}
@@ -72,12 +74,11 @@ class Pool:
         self._opened = {id(engine): engine for engine in engines}
         starts = (self.spawn(engine.start(**place)) for engine, place in zip(engines, places, strict=True))
         specs = await asyncio.gather(*starts)
-        self.logprobs = specs[0].logprobs
         # The smallest, so that no sample depends on where it runs.
         self.context = min((one.context for one in specs if one.context), default=None)
         self.vocabulary = min((one.vocabulary for one in specs if one.vocabulary), default=None)
         for engine, one, place in zip(engines, specs, places, strict=True):
-            self._enlist(engine, self._fitting(one), place)
+            self._enlist(engine, one, place)
 
     async def add(self, engine: Engine) -> int:
         if id(engine) in self._opened:
@@ -114,6 +115,16 @@ class Pool:
     def present(self) -> list[Member]:
         return [member for member in self.members if not member.slot.removed]
 
+    def logprobs(self, sampling: Sampling) -> str:
+        """What every engine's logprobs mean under this sampling."""
+        meanings = sorted({member.slot.specs.meaning(sampling) for member in self.present or self.members})
+        if len(meanings) > 1:
+            raise InputError(
+                f"the engines' logprobs mean different things, {' and '.join(meanings)}: "
+                "use one kind of engine, or temperature 1 without top-k and top-p"
+            )
+        return meanings[0]
+
     def fault(self, member: Member, reason: str, *, evict: bool = False) -> None:
         """Give the engine no new work until it has been probed."""
         if member.slot.removed:
@@ -144,15 +155,18 @@ class Pool:
                 load.cancel()
             self.adopt(self._weights if refused else weights)
 
-    def synced_by_user(self) -> Callable[[], None]:
-        """Call this as a pause begins, and its result as it ends. Only engines that ran throughout were synced."""
+    def synced_by_user(self) -> Callable[[bool], None]:
+        """Call this as a pause begins, and its result with whether it ended well.
+
+        Only engines that ran throughout were synced. After a failure, none is known to be.
+        """
         before = {member: member.weights for member in self.present if member.weights is not None}
 
-        def ended() -> None:
+        def ended(well: bool) -> None:
             weights = Weights()
             for member, held in before.items():
                 if member.weights is held:
-                    member.weights = weights
+                    member.weights = weights if well else Weights()
             self.adopt(weights)
 
         return ended
@@ -161,8 +175,9 @@ class Pool:
         self.version += weights is not self._weights
         self._weights = weights
         self._new_weights.set()
+        self._calm()  # new weights are a new chance
         for member in self.present:
-            if member.weights is not weights:
+            if member.weights is not weights or not member.slot.up:
                 self.fault(member, member.fault or "it lacks the current weights", evict=True)
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
@@ -180,8 +195,10 @@ class Pool:
         await asyncio.gather(*(engine.close() for engine in self._opened.values()), return_exceptions=True)
 
     def _fitting(self, specs: Specs) -> Specs:
-        if specs.logprobs != self.logprobs:
-            raise InputError(f"the engines' logprobs mean different things: {self.logprobs} and {specs.logprobs}")
+        """Refuse a newcomer that would change what the calls under way return."""
+        for sampling, meaning in self._promised():
+            if (own := specs.meaning(sampling)) != meaning:
+                raise InputError(f"its logprobs are {own}, and those of the batches under way are {meaning}")
         if specs.context and self.context and specs.context < self.context:
             raise InputError(f"its context of {specs.context} is below the pool's {self.context}")
         return specs
@@ -197,10 +214,8 @@ class Pool:
         return member
 
     def _put_in(self, member: Member) -> None:
-        member.fault, self.outage = "", None
-        if self._alarm:
-            self._alarm.cancel()
-            self._alarm = None
+        member.fault = ""
+        self._calm()
         self._scheduler.set_up(member.slot, True)
         self._changed()
 
@@ -212,6 +227,11 @@ class Pool:
         if not self._alarm and not self._scheduler.serving:
             self._alarm = asyncio.get_running_loop().call_later(self._patience, self._give_up)
         self._changed()
+
+    def _calm(self) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm = self.outage = None
 
     def _give_up(self) -> None:
         faults = "; ".join(f"engine {member.slot.index}: {member.fault}" for member in self.members[:4])
@@ -237,8 +257,9 @@ class Pool:
             generated, running = slot.generated, min(len(slot.running), slot.specs.max_sequences)
             await asyncio.sleep(self._patience / BEATS)
             gained, busy = slot.generated - generated, bool(running and slot.running)
-            if busy:
-                member.pace = gained / running if member.pace is None else 0.9 * member.pace + 0.1 * gained / running
+            if busy or gained:
+                pace = gained / (running if busy else slot.specs.max_sequences)  # else a lower bound
+                member.pace = pace if member.pace is None else 0.9 * member.pace + 0.1 * pace
             silent = silent + 1 if busy and not gained else 0
             slow = slow + 1 if busy and self._crawls(member) else 0
             if silent >= BEATS:
@@ -290,12 +311,14 @@ class Pool:
         if member.weights is None:
             with suppress(Exception):
                 await member.engine.close()
-            member.slot.specs = self._fitting(await member.engine.start(**member.place))
+            async with asyncio.timeout(LOADING * self._patience):
+                member.slot.specs = self._fitting(await member.engine.start(**member.place))
             # A server may have outlived its client, so only a start before any update tells what it holds.
             member.weights = self._first if self._weights is self._first else Weights()
         while member.weights is not self._weights:
             if self._weights.folder:
-                await self._load(member, self._weights)
+                async with asyncio.timeout(LOADING * self._patience):
+                    await self._load(member, self._weights)
             else:
                 member.fault = "it waits for the next update of the weights"
                 self._new_weights.clear()
@@ -306,9 +329,3 @@ class Pool:
         async with aclosing(engine.generate(request)) as results:
             if not sum([len(result.tokens) async for result in results]):
                 raise EngineError("it answered a probe with no token")
-
-
-def describe(error: BaseException) -> str:
-    if isinstance(error, TailraceError):
-        return str(error)
-    return "it did not answer in time" if isinstance(error, TimeoutError) else f"{type(error).__name__}: {error}"

@@ -25,7 +25,7 @@ class Source:
                     f"a batch of prompts needs `prompt_ids`; this has {list(self._batch.columns)}"
                 )
             prompts = self._batch["prompt_ids"]
-        if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__getitem__"):
+        if isinstance(prompts, str | bytes | Mapping) or hasattr(prompts, "iloc") or not hasattr(prompts, "__getitem__"):
             raise InputError(
                 "prompts must come from read_prompts, or be a Batch with `prompt_ids` or lists of token ids, "
                 f"not a {type(prompts).__name__}"

@@ -24,8 +24,8 @@ def epoch_order(rows: int, seed: str | None) -> Callable[[int], int]:
 class Stream(Iterator[Batch]):
     """Not a generator, which a deadline or Ctrl-C would end for good. Dropping it stops its work."""
 
-    def __init__(self, take: Callable[[], Batch | None], stop: Callable[[], None]) -> None:
-        self._take = take
+    def __init__(self, take: Callable[[], Batch | None], finished: Callable[[], Batch], stop: Callable[[], None]) -> None:
+        self._take, self._finished = take, finished
         self._stop = weakref.finalize(self, stop)
 
     def __next__(self) -> Batch:
@@ -34,6 +34,10 @@ class Stream(Iterator[Batch]):
             self.close()
             raise StopIteration
         return batch
+
+    def finished(self) -> Batch:
+        """The kept groups that are whole but not yet yielded, for saving what can be saved before giving up."""
+        return self._finished()
 
     def close(self) -> None:
         self._stop()

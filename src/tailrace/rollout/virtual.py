@@ -3,14 +3,16 @@
 import asyncio
 import math
 import selectors
-from collections.abc import Callable
 from typing import Any
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
-    """Time passes only while a user waits and no thread works for the loop, so all else takes none."""
+    """Time passes only while a user waits and no thread works for the loop, so all else takes none.
 
-    def __init__(self, waited_on: Callable[[], bool]) -> None:
+    `waits` has an entry for each wait: whether it comes from the working thread, which then works no more.
+    """
+
+    def __init__(self, waits: list[bool]) -> None:
         self._now = 0.0
         self._threads = 0
         loop = self
@@ -19,7 +21,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
                 if not timeout:
                     return super().select(timeout)
-                if loop._threads or not waited_on():
+                if not (any(waits) if loop._threads else waits):
                     return super().select(None)
                 if not (events := super().select(0)):
                     loop._now = math.nextafter(loop._now + timeout, math.inf)
