@@ -71,6 +71,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(simulate, content):
         ("prompt_id,response_tokens\n1,2.5", [], "'2.5'"),
         ("prompt_id,response_tokens\n1,2,500", [], "3 cells"),
         (CLEAN + "Total,48,1712,81648", [], "a total"),
+        (CLEAN, ["--max-tokens", 100], "does not fit"),
         (CLEAN, ["--engines", 0], "--engines"),
         (CLEAN, ["--step-ms", "nan"], "--step-ms"),
         (CLEAN, ["--policy", "queue:0"], "unknown policy"),

@@ -1,9 +1,11 @@
 """The `tailrace` command. Heavy imports wait until a command needs them."""
 
 import sys
+from typing import Annotated
 
 import typer
 
+from tailrace import __version__
 from tailrace.cli.report import report
 from tailrace.cli.rollout import rollout
 from tailrace.cli.simulate import simulate
@@ -16,14 +18,26 @@ app.command()(simulate)
 app.command()(report)
 
 
-@app.callback()
-def tailrace() -> None:
+@app.callback(invoke_without_command=True)
+def tailrace(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
     """Prompts in, balanced training batches out."""
+    if version:
+        print(f"tailrace {__version__}")
+
+
+def _spread(arguments: list[str]) -> list[str]:
+    """`--vllm A B` as `--vllm A --vllm B`, the only form that typer knows."""
+    spread: list[str] = []
+    for argument in arguments:
+        if argument.startswith(("http://", "https://")) and spread[-2:-1] in (["--vllm"], ["--sglang"]):
+            spread.append(spread[-2])
+        spread.append(argument)
+    return spread
 
 
 def main() -> None:
     try:
-        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="tailrace", standalone_mode=False))
+        sys.exit(app(_spread(sys.argv[1:]) or ["--help"], prog_name="tailrace", standalone_mode=False))
     except (TailraceError, OSError) as error:
         message, status = str(error), 2 if isinstance(error, InputError) else 1
     except Exception as error:

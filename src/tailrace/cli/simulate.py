@@ -63,7 +63,7 @@ def simulate(
     for name in ("max_staleness", "seed", "train_seconds", "sequence_ms", "token_ms", "prefill_ms"):
         real_number(terminal.flag(name), settings[name], 0)
     real_number("--step-ms", step_ms, 0, above=True)
-    real_number("--keep-rate", keep_rate, 0.001, 1)
+    real_number("--keep-rate", keep_rate, 0.02, 1)
     policies.choose(settings["policy"])
 
     lengths = read_trace(trace)
@@ -89,6 +89,9 @@ def simulate(
         train_seconds=train_seconds,
         update_weights=update_weights,
     )
+    longest = max(draw.prompt_tokens + min(max(draw.lengths), max_new_tokens) for draw in simulation.draws)
+    if longest > max_tokens:
+        raise InputError(f"a sample of {longest:,} tokens does not fit --max-tokens {max_tokens}")
     with Run(out, settings=settings) if out else nullcontext() as run:
         if run and run.batches:
             raise InputError(f"{out} already holds this simulation: choose another --out")

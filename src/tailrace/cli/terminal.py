@@ -26,11 +26,14 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return grid
 
 
+def progress_line(state: Mapping[str, Any], total: int) -> str:
+    return f"{state['samples']:,} of {total:,} samples, {state['seconds']:.0f} s"
+
+
 def progress(state: Mapping[str, Any], total: int) -> Group:
     seconds = max(state["seconds"], 1e-9)
     bar = Table.grid(padding=(0, 2))
-    done = f"{state['samples']:,} of {total:,} samples, {seconds:.0f} s"
-    bar.add_row(ProgressBar(total=total, completed=state["samples"], width=30), done)
+    bar.add_row(ProgressBar(total=total, completed=state["samples"], width=30), progress_line(state, total))
     rows = [
         (
             index,
@@ -38,10 +41,11 @@ def progress(state: Mapping[str, Any], total: int) -> Group:
             one["tokens"],
             round(one["tokens"] / seconds),
             f"{one['idle_seconds'] / seconds:.0%}",
+            f"out of service: {one['fault']:.60}" if one["fault"] else "",
         )
         for index, one in enumerate(state["engines"])
     ]
-    return Group(bar, table(["engine", "running", "tokens", "tokens/s", "idle"], rows))
+    return Group(bar, table(["engine", "running", "tokens", "tokens/s", "idle", ""], rows))
 
 
 def size(count: float) -> str:

@@ -1,8 +1,10 @@
 """`read_prompts` and the lazy `Prompts` that it returns."""
 
+import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, overload
 
@@ -44,6 +46,15 @@ class Prompts(Sequence[dict[str, Any]]):
         except InputError as error:
             raise InputError(f"{self._table.place(row)}, column {self.prompt_column!r}: {error}") from None
         return cells
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the file's bytes, the rows chosen and the way that they become tokens."""
+        with self._table.path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256")
+        template = self._tokenizer and encode("One prompt, 2 tokens.", self._tokenizer, self._chat)
+        digest.update(repr((self._rows, self.prompt_column, template)).encode())
+        return digest.hexdigest()[:32]
 
     def __repr__(self) -> str:
         return f"Prompts(rows={len(self)}, prompt_column={self.prompt_column!r})"

@@ -12,6 +12,7 @@ from tailrace.prompts.text import read_text
 
 @dataclass(frozen=True)
 class Table:
+    path: Path
     columns: Sequence[str]
     size: int
     row: Callable[[int], dict[str, Any]]
@@ -43,7 +44,7 @@ def _jsonl(path: Path) -> Table:
         rows.append(row)
         lines.append(number)
     columns = list(dict.fromkeys(name for row in rows for name in row))
-    return Table(columns, len(rows), rows.__getitem__, lambda row: f"{path}, line {lines[row]}")
+    return Table(path, columns, len(rows), rows.__getitem__, lambda row: f"{path}, line {lines[row]}")
 
 
 def _parquet(path: Path) -> Table:
@@ -55,6 +56,7 @@ def _parquet(path: Path) -> Table:
     except pa.ArrowException as error:
         raise InputError(f"{path} is not a whole Parquet file: {error}") from None
     return Table(
+        path,
         table.column_names,
         table.num_rows,
         lambda row: table.slice(row, 1).to_pylist()[0],
