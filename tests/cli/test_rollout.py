@@ -66,14 +66,14 @@ def test_the_summary_for_people(run, arguments):
     ],
 )
 def test_bad_input_exits_2_with_one_line(run, arguments, monkeypatch, change, cause):
-    monkeypatch.setattr("tailrace.engines.Local", None)
+    monkeypatch.setattr("tailrace.engines.Local.start", None)
     status, out, err = run(*change(arguments))
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert cause in err
 
 
 def test_a_long_prompt_is_refused_before_any_engine_starts(run, arguments, monkeypatch, tmp_path):
-    monkeypatch.setattr("tailrace.engines.Local", None)
+    monkeypatch.setattr("tailrace.engines.Local.start", None)
     (tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": "a" * tiny.CONTEXT}))
     status, _, err = run(*arguments)
     assert (status, err.count("\n")) == (2, 1)

@@ -97,7 +97,9 @@ def test_a_prompt_that_breaks_every_engine_fails_its_group_alone():
 def test_with_every_engine_gone_the_error_comes_soon_and_keeps_what_finished():
     engines = [dies(after=300)]
     with tr.Rollout(engines, patience=30) as rollout:
-        with pytest.raises(tr.RolloutError, match="no engine has served for 30 s: engine 0: it is dead") as caught:
+        with pytest.raises(
+            tr.RolloutError, match="no engine has served for 30 s: engine 0: it is dead"
+        ) as caught:
             rollout.generate(PROMPTS)
         assert rollout.progress()["seconds"] < 35
         assert len(caught.value.finished) == 8

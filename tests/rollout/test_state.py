@@ -69,11 +69,15 @@ def test_another_job_is_refused():
         other.load_state_dict(state)
     with rollout() as again:
         again.load_state_dict(state)
-        with pytest.raises(tr.InputError, match="prompts.*have changed"):
+        with pytest.raises(tr.InputError, match=r"prompts.*have changed"):
             again.stream(PROMPTS[::-1], groups=2)
         with pytest.raises(tr.InputError, match="shuffle"):
             again.stream(PROMPTS, groups=2, shuffle=False)
         assert len(list(again.stream(PROMPTS, groups=2))) == 3
-        for change, message in [({"version": 99}, "upgrade"), ({"n": "2"}, "damaged"), ({"weights": -1}, "-1")]:
+        for change, message in [
+            ({"version": 99}, "upgrade"),
+            ({"n": "2"}, "damaged"),
+            ({"weights": -1}, "-1"),
+        ]:
             with pytest.raises(tr.FormatError, match=message):
                 again.load_state_dict(state | change)

@@ -192,7 +192,19 @@ def test_async_scores_run_side_by_side():
         assert 1000 < rollout.metrics["seconds"] < 1100
 
 
-@pytest.mark.parametrize("fault", [lambda: 1 / 0, sys.exit, lambda: next(iter([])), cancelled, lambda: [math.nan], lambda: [1.0, 2.0], lambda: None, lambda: {"group": [1]}])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda: 1 / 0,
+        sys.exit,
+        lambda: next(iter([])),
+        cancelled,
+        lambda: [math.nan],
+        lambda: [1.0, 2.0],
+        lambda: None,
+        lambda: {"group": [1]},
+    ],
+)
 def test_a_score_that_fails_fails_its_group_alone(fault):
     def score(batch):
         return fault() if batch["row"] == [4] else [1.0]
@@ -289,7 +301,11 @@ def test_groups_may_differ_in_their_scores_columns():
 
     with tr.Rollout(simulated(0.01)) as rollout:
         batch = rollout.generate(PROMPTS[:2], score=score)
-    assert (batch["reward"].tolist(), batch["hits"].tolist(), batch["why"]) == ([0.5, 1], [0.5, 2], [None, "odd"])
+    assert (batch["reward"].tolist(), batch["hits"].tolist(), batch["why"]) == (
+        [0.5, 1],
+        [0.5, 2],
+        [None, "odd"],
+    )
 
 
 @pytest.mark.parametrize("answer", [None, [False]])

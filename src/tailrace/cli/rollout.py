@@ -64,7 +64,9 @@ def rollout(
     check(rows, known)
     settings = {"prompts": rows.fingerprint, "rows": len(rows), "model": model, "n": n, "seed": seed}
     with Run(out, settings=settings | asdict(sampling)) as run:
-        source = Rollout(pool, n=n, sampling=sampling, seed=seed, policy=policy, max_staleness=AHEAD, patience=patience)
+        source = Rollout(
+            pool, n=n, sampling=sampling, seed=seed, policy=policy, max_staleness=AHEAD, patience=patience
+        )
         failed = fill(run, source, rows, n=n, tokenizer=known.tokenizer, max_failed=max_failed)
         figures = summary.summarize(RunReader(out), ranks=ranks, micro_batch_tokens=micro_batch_tokens)
     if as_json:

@@ -41,7 +41,9 @@ def fill(run: Run, rollout: Rollout, prompts: Prompts, *, n: int, tokenizer: Any
     def add(batch: Batch, metrics: dict[str, float], failures: dict[int, str]) -> None:
         state = {"logprobs": batch.info["logprobs"]}
         if run.state not in (None, state):
-            raise InputError(f"{run.path} holds {run.state['logprobs']} logprobs; these are {state['logprobs']}")
+            raise InputError(
+                f"{run.path} holds {run.state['logprobs']} logprobs; these are {state['logprobs']}"
+            )
         loads, rollout.loads = rollout.loads, []
         run.add(batch, metrics=metrics, loads=loads, failures=failures, state=state, tokenizer=tokenizer)
         lacking[batch["group"].numpy() if len(batch) else []] = False
@@ -86,7 +88,11 @@ def _showing(rollout: Rollout, total: int) -> Iterator[None]:
     log, handler = logging.getLogger("tailrace"), Handler()
     log.addHandler(handler)
     try:
-        with Live(get_renderable=lambda: terminal.progress(rollout.progress(), total), console=console, transient=True):
+        with Live(
+            get_renderable=lambda: terminal.progress(rollout.progress(), total),
+            console=console,
+            transient=True,
+        ):
             yield
     finally:
         log.removeHandler(handler)

@@ -20,7 +20,10 @@ def summarize(run: RunReader, *, ranks: int, micro_batch_tokens: int) -> dict[st
     made: Counter[int] = Counter()
     pairs: list[tuple[int, int]] = []
     for shard in run.shards(["prompt_ids", "response_ids", "finish_reason", "engine"]):
-        sizes = [shard[name].combine_chunks().value_lengths().to_pylist() for name in ("prompt_ids", "response_ids")]
+        sizes = [
+            shard[name].combine_chunks().value_lengths().to_pylist()
+            for name in ("prompt_ids", "response_ids")
+        ]
         counts.update(sizes[1])
         reasons.update(shard["finish_reason"].to_pylist())
         for engine, length in zip(shard["engine"].to_pylist(), sizes[1], strict=True):
@@ -39,14 +42,18 @@ def summarize(run: RunReader, *, ranks: int, micro_batch_tokens: int) -> dict[st
     cap = max(micro_batch_tokens, int(lengths.max()))
     placed = plan(lengths, ranks=ranks, max_tokens=cap)
     values, weights = np.array(sorted(counts.items())).T
-    percentiles = values[np.searchsorted(weights.cumsum(), np.array([50, 90, 99, 100]) * counts.total() / 100)]
+    percentiles = values[
+        np.searchsorted(weights.cumsum(), np.array([50, 90, 99, 100]) * counts.total() / 100)
+    ]
     return {
         "samples": counts.total(),
         "tokens": made.total(),
         "seconds": seconds,
         "tokens_per_second": made.total() / seconds,
         "idle_share": sum(idle.values()) / len(idle) / seconds,
-        "engines": [{"tokens": made[engine], "idle_share": idle[engine] / seconds} for engine in sorted(idle)],
+        "engines": [
+            {"tokens": made[engine], "idle_share": idle[engine] / seconds} for engine in sorted(idle)
+        ],
         "lengths": dict(zip(("p50", "p90", "p99", "max"), percentiles.tolist(), strict=True)),
         "finish_reasons": dict(reasons.most_common()),
         "micro_batch_tokens": cap,

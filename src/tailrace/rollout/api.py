@@ -165,7 +165,8 @@ class Rollout:
         max_filtered: int | None = None,
         max_failed: float = 0.1,
         timeout: float | None = None,
-        _rows: Sequence[int] | None = None,  # for the command: just these, each as the group of its row's number
+        _rows: Sequence[int]
+        | None = None,  # for the command: just these, each as the group of its row's number
     ) -> Stream:
         """Batches of the next `groups` groups, in issue order, that pass `keep`. The last may be short.
 
@@ -185,7 +186,9 @@ class Rollout:
             if (before := self._streaming) is not None:
                 loop.call(lambda: driver.drop(before))
             first = before.groups[0] + before.taken.settled if before else 0
-            at = self._resume or Position(prompts="", shuffle=shuffle, first=first, settled=0, batches=0, counts={})
+            at = self._resume or Position(
+                prompts="", shuffle=shuffle, first=first, settled=0, batches=0, counts={}
+            )
             if self._resume:
                 require_same("shuffle", at.shuffle, shuffle)
                 if at.prompts != source.fingerprint:
@@ -325,7 +328,10 @@ class Rollout:
         # Last, so that Ctrl-C in the slow parts above loses no batch.
         call.ready.popleft()
         # Without its groups, whose tokens would stay in memory. The end of the data is no batch.
-        call.taken, call.since = replace(delivery, groups=[], number=delivery.number - (not delivery.groups)), reading
+        call.taken, call.since = (
+            replace(delivery, groups=[], number=delivery.number - (not delivery.groups)),
+            reading,
+        )
         return batch, delivery
 
     def _start(self) -> tuple[Loop, Driver]:

@@ -56,7 +56,9 @@ class Call:
 
     def finished(self) -> Batch:
         """The kept groups that the user has not taken."""
-        return self.batch([*(group for delivery in self.ready for group in delivery.groups), *self.job.finished])
+        return self.batch(
+            [*(group for delivery in self.ready for group in delivery.groups), *self.job.finished]
+        )
 
     def waiting_for(self) -> str:
         late = [int(self.groups[group.number]) for group in self.job.groups if group.verdict is None]

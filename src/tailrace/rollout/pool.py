@@ -50,7 +50,13 @@ class Member:
 
 
 class Pool:
-    def __init__(self, scheduler: Scheduler, patience: float, changed: Callable[[], None], promised: Callable[[], Iterable[tuple[Sampling, str]]]) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        patience: float,
+        changed: Callable[[], None],
+        promised: Callable[[], Iterable[tuple[Sampling, str]]],
+    ) -> None:
         self.members: list[Member] = []
         self.version = 0
         self.outage: str | None = None  # set once no engine has served for `patience`
@@ -203,7 +209,9 @@ class Pool:
             raise InputError(f"its context of {specs.context} is below the pool's {self.context}")
         return specs
 
-    def _enlist(self, engine: Engine, specs: Specs, place: dict[str, int], weights: Weights | None = None) -> Member:
+    def _enlist(
+        self, engine: Engine, specs: Specs, place: dict[str, int], weights: Weights | None = None
+    ) -> Member:
         member = Member(engine, self._scheduler.add(specs), place, weights or self._first)
         self.members.append(member)
         member.watching = self.spawn(self._watch(member))
@@ -264,7 +272,9 @@ class Pool:
             slow = slow + 1 if busy and self._crawls(member) else 0
             if silent >= BEATS:
                 for sample in list(slot.running):
-                    self._scheduler.fault(sample, f"engine {slot.index} sent no token for {self._patience:g} s")
+                    self._scheduler.fault(
+                        sample, f"engine {slot.index} sent no token for {self._patience:g} s"
+                    )
                 self.fault(member, f"it sent no token for {self._patience:g} s", evict=True)
             elif slow >= BEATS:
                 self.fault(member, f"it is over {CRAWL} times slower than the others", evict=True)

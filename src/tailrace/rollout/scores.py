@@ -30,7 +30,9 @@ def score_columns(given: Any, rows: Batch) -> dict[str, Any]:
     if isinstance(given, Batch):
         if set(given.ids) == set(rows.ids):
             given = rows.select().join(given)
-        old = [name for name in rows.columns if name in given and given.select(name).equals(rows.select(name))]
+        old = [
+            name for name in rows.columns if name in given and given.select(name).equals(rows.select(name))
+        ]
         given = dict(given.drop(*old).items())
     given = dict(given) if isinstance(given, Mapping) else {"reward": given}
     if "reward" in given and not isinstance(given["reward"], Ragged):
@@ -48,14 +50,16 @@ def merged(scores: Sequence[Batch]) -> dict[str, Any]:
     """The columns of several groups. Those that disagree in kind, or that some lack, become cells."""
     columns: dict[str, Any] = {}
     for name in dict.fromkeys(name for group in scores for name in group.columns):
-        parts = [group[name] if name in group else [None] * len(group) for group in scores]
+        parts: list[Any] = [group[name] if name in group else [None] * len(group) for group in scores]
         if all(isinstance(part, torch.Tensor) and part.shape == parts[0].shape for part in parts):
             columns[name] = torch.cat(parts)  # which promotes dtypes
         elif all(isinstance(part, Ragged) for part in parts):
             dtype = reduce(torch.promote_types, (part.dtype for part in parts))
             columns[name] = Ragged.concat(part.to(dtype) for part in parts)
         else:
-            columns[name] = [cell for part in parts for cell in (part if isinstance(part, list) else part.tolist())]
+            columns[name] = [
+                cell for part in parts for cell in (part if isinstance(part, list) else part.tolist())
+            ]
     return columns
 
 

@@ -25,7 +25,11 @@ class Source:
                     f"a batch of prompts needs `prompt_ids`; this has {list(self._batch.columns)}"
                 )
             prompts = self._batch["prompt_ids"]
-        if isinstance(prompts, str | bytes | Mapping) or hasattr(prompts, "iloc") or not hasattr(prompts, "__getitem__"):
+        if (
+            isinstance(prompts, str | bytes | Mapping)
+            or hasattr(prompts, "iloc")
+            or not hasattr(prompts, "__getitem__")
+        ):
             raise InputError(
                 "prompts must come from read_prompts, or be a Batch with `prompt_ids` or lists of token ids, "
                 f"not a {type(prompts).__name__}"
@@ -42,7 +46,7 @@ class Source:
             return str(own)
         digest = hashlib.blake2b(digest_size=16)
         for cells in self._rows:
-            tokens = cells.get("prompt_ids") if isinstance(cells, Mapping) else cells
+            tokens: Any = cells.get("prompt_ids") if isinstance(cells, Mapping) else cells
             tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
             digest.update(json.dumps(tokens, default=int).encode())
         return digest.hexdigest()

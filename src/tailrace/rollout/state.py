@@ -37,7 +37,9 @@ def read_state(given: Any) -> State:
     if type(version) is not int:
         raise FormatError(f"this is not a rollout's state: {given!r:.80}")
     if version > VERSION:
-        raise FormatError(f"the state has version {version}, and this release reads up to {VERSION}: upgrade tailrace")
+        raise FormatError(
+            f"the state has version {version}, and this release reads up to {VERSION}: upgrade tailrace"
+        )
     try:
         state = msgspec.convert(given, State)
     except msgspec.ValidationError as error:

@@ -24,7 +24,9 @@ def epoch_order(rows: int, seed: str | None) -> Callable[[int], int]:
 class Stream(Iterator[Batch]):
     """Not a generator, which a deadline or Ctrl-C would end for good. Dropping it stops its work."""
 
-    def __init__(self, take: Callable[[], Batch | None], finished: Callable[[], Batch], stop: Callable[[], None]) -> None:
+    def __init__(
+        self, take: Callable[[], Batch | None], finished: Callable[[], Batch], stop: Callable[[], None]
+    ) -> None:
         self._take, self._finished = take, finished
         self._stop = weakref.finalize(self, stop)
 

@@ -50,13 +50,14 @@ class Review(NamedTuple):
 class Loads:
     def __init__(self, slots: list[Slot]) -> None:
         self.booked: dict[Sample, tuple[int, Stake]] = {}  # the running samples, and their slots' indices
-        self._slots = slots
+        self._slots, self.engines = slots, len(slots)
         # Measured costs are noisy, so all engines get the median, and their progress tells them apart.
-        step, sequence, token, prefill = np.median([astuple(slot.specs.costs) for slot in slots], axis=0)
+        costs = [slot.specs.costs for slot in slots] or [Costs()]
+        step, sequence, token, prefill = np.median(list(map(astuple, costs)), axis=0)
         self._costs = Costs(step=max(step, 1e-12), sequence=sequence, token=token, prefill=prefill)
         self._speeds = Speeds(slots, self._costs)
         self._capacity = [FILL * (slot.specs.max_tokens or math.inf) for slot in slots]
-        self._largest = max(self._capacity)
+        self._largest = max(self._capacity, default=0.0)
         self._risk, self._work, self._free, self._room = np.zeros((4, len(slots)))
         self._weight, self._slowness = np.ones((2, len(slots)))  # the weight is exp(work)
 

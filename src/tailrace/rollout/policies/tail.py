@@ -61,9 +61,12 @@ class Tail(Policy):
                 self._lengths.learn(sample.group)
 
     def changed(self, slot: Slot) -> None:
-        self._lightest.touch(slot)
+        self._blocked, self._next_survey = False, 0
 
     def starts(self) -> Iterator[tuple[Sample, Slot]]:
+        if self._loads.engines < len(self.slots):
+            booked, self._loads = self._loads.booked, Loads(self.slots)
+            self._loads.booked, self._patience = booked, 0
         if self._moved:
             yield from self._arrivals()
         if not self._loads.booked and not self._waiting.peek():
