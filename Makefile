@@ -7,7 +7,7 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 BENCH := bench-pipeline bench-generation bench-collectives
 BENCH_WITH_PEERS := bench-plans bench-containers bench-store
 
-.PHONY: demo test test-ray test-chaos test-vllm test-interop lint bench $(BENCH) $(BENCH_WITH_PEERS)
+.PHONY: demo grpo test test-ray test-chaos test-vllm test-interop lint bench $(BENCH) $(BENCH_WITH_PEERS)
 # Benchmarks would disturb each other's timings.
 .NOTPARALLEL:
 
@@ -22,7 +22,7 @@ BENCH_WITH_PEERS := bench-plans bench-containers bench-store
 	$(PYTHON) -m venv .venv-interop
 	$(INSTALL) torch
 	$(INSTALL) --editable . pytest pytest-timeout hypothesis orjson tensordict transferqueue 'ray[default]' \
-		omegaconf hydra-core codetiming pillow pandas datasets accelerate packaging
+		omegaconf hydra-core codetiming pillow pandas datasets accelerate packaging trl
 	$(INSTALL) --no-deps verl
 	touch $@
 
@@ -40,6 +40,12 @@ demo: .venv/installed
 	$(BIN)/tailrace rollout examples/prompts.jsonl --model $(MODEL) --out runs/demo \
 		--engines 2 -n 4 --max-new-tokens 192
 
+# Starts afresh. To resume, or for other options, run the example itself.
+grpo: .venv/installed
+	rm -rf runs/grpo
+	$(BIN)/python examples/grpo.py --model $(MODEL) --out runs/grpo
+	$(BIN)/tailrace report runs/grpo
+
 test: .venv/installed
 	$(BIN)/pytest -q
 
@@ -50,7 +56,7 @@ test-vllm: .venv/installed .venv-vllm/installed
 	$(BIN)/pytest -q tests/servers -m vllm
 
 test-ray: .venv-interop/installed
-	$(PEERS)/pytest -q tests/store --require-ray -k ray
+	$(PEERS)/pytest -q tests/store tests/examples --require-ray -k ray
 
 test-interop: .venv-interop/installed
 	$(PEERS)/pytest -q tests/interop tests/runs/test_shards.py --require-peers
