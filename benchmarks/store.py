@@ -80,34 +80,42 @@ class Peer:
         self.client.clear_samples(meta)
 
 
-def put_and_get(side, batch, repeats):
-    """The median times of a put and of a get, in ms, after one round that warms up."""
+def put_and_get(side, data, expected):
+    start = time.perf_counter()
+    meta = side.put(data)
+    middle = time.perf_counter()
+    total = side.get(meta)
+    end = time.perf_counter()
+    assert total == expected
+    side.drop(meta)
+    return 1000 * (middle - start), 1000 * (end - middle)
+
+
+def compare(sides, batch, turns, repeats):
+    """Each side's median put and get. They take turns, so that a slow spell of the machine hits all."""
     expected = read_all([*(batch[name].values for name in RAGGED), batch["reward"]], batch["answer"])
-    data, times = side.prepare(batch), []
-    gc.collect()
-    for _ in range(repeats + 1):
-        start = time.perf_counter()
-        meta = side.put(data)
-        middle = time.perf_counter()
-        total = side.get(meta)
-        times.append((middle - start, time.perf_counter() - middle))
-        assert total == expected
-        side.drop(meta)
-    return [1000 * statistics.median(column) for column in zip(*times[1:], strict=True)]
+    data, times = [side.prepare(batch) for side in sides], [[] for _ in sides]
+    for _ in range(turns):
+        for side, own, found in zip(sides, data, times, strict=True):
+            gc.collect()
+            found += [put_and_get(side, own, expected) for _ in range(repeats)]
+    return [[statistics.median(column) for column in zip(*found, strict=True)] for found in times]
 
 
 def speed(names):
     big = workloads.big().batch
-    median = int(np.argsort(big["tokens"].lengths)[len(big) // 2])
-    cases = {"big": (big, 3), "small": (workloads.small().batch, 2), "sample": (big.take([median]), 300)}
-    print("| put + get, ms | TransferQueue | local | speed-up | Ray | speed-up |" + "\n|" + " --- |" * 6)
+    sample = big.take([np.argsort(big["tokens"].lengths)[len(big) // 2]])
+    # The small batch gets one round, since the peer is slow on many rows.
+    cases = {"big": (big, 3, 1), "small": (workloads.small().batch, 1, 1), "sample": (sample, 6, 30)}
     with loopback.cluster(object_store_bytes=2**31), tr.Store.local() as local, tr.Store.ray() as on_ray:
-        peer = Peer()
+        sides = [Peer(), Ours(local), Ours(on_ray)]
+        compare(sides, big[:100], 1, 2)  # to warm up
+        print("| put + get, ms | TransferQueue | local | speed-up | Ray | speed-up |\n|" + " --- |" * 6)
         for name in names:
-            theirs, *ours = (put_and_get(side, *cases[name]) for side in (peer, Ours(local), Ours(on_ray)))
+            theirs, *ours = compare(sides, *cases[name])
             cells = [f"{put:.2f} + {get:.2f} | {sum(theirs) / (put + get):.1f}x" for put, get in ours]
             print(f"| {name} | {theirs[0]:.2f} + {theirs[1]:.2f} | {' | '.join(cells)} |", flush=True)
-        peer.close()
+        sides[0].close()
 
 
 def stage(connection, name):

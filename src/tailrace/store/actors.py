@@ -4,13 +4,16 @@ A Ray object dies with the process that put it. So a writer hands its payload to
 and tells the ledger its key. The ledger owns the other actors, and all end with it.
 
 A call to a plain actor with bytes costs little more than half of one to an async actor with objects. Hence the
-ledger never waits, and its arguments are packed here.
+ledger never waits, and its arguments are packed here. A keeper also takes small payloads on a Unix socket, which
+halves the Ray calls that a sample needs.
 """
 
 import asyncio
 import contextlib
 import queue
 import secrets
+import socket
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -20,7 +23,9 @@ import msgspec
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from tailrace.errors import InputError
 from tailrace.store import messages as m
+from tailrace.store import wire
 from tailrace.store.ledger import Ledger
 
 MAX_INLINE = 100_000  # as with Ray's own results, a payload this small stays in its owner's memory
@@ -58,8 +63,8 @@ class Kept:
 
 
 class LedgerActor:
-    def __init__(self, settings: m.Settings) -> None:
-        self._ledger = Ledger(settings)
+    def __init__(self, settings: m.Settings, name: str) -> None:
+        self._ledger, self._name = Ledger(settings), name
         self._self = ray.get_runtime_context().current_actor
         self._watcher = on_node(Watcher, max_concurrency=1_000_000).remote(self._self)
         self._keepers: dict[str, Any] = {}
@@ -95,7 +100,7 @@ class LedgerActor:
     def keeper(self, node: str) -> Any:
         if node not in self._keepers:
             keeper = on_node(Keeper, node, max_concurrency=8, max_restarts=-1, max_task_retries=2)
-            self._keepers[node] = keeper.remote(self._self, node)
+            self._keepers[node] = keeper.remote(self._self, node, socket_name(self._name, node))
         return self._keepers[node]
 
     def _changed(self) -> None:
@@ -147,9 +152,13 @@ class Watcher:
 
 
 class Keeper:
-    def __init__(self, ledger: Any, node: str) -> None:
+    def __init__(self, ledger: Any, node: str, name: str) -> None:
         self._ledger, self._node = ledger, node
         self._kept: dict[str, Any] = {}
+        if sys.platform == "linux":
+            threading.Thread(
+                target=wire.accept_all, args=(wire.listen(name), self._serve), daemon=True
+            ).start()
 
     def put(self, message: bytes, payload: Any) -> Any:
         # Told from here, not by the writer, whose death would leave a payload that the ledger never frees.
@@ -157,14 +166,27 @@ class Keeper:
         self._kept[key] = payload if len(payload) <= MAX_INLINE else ray.put(payload)
         return ray.get(self._ledger.call.remote(pack(Envelope(message, [(self._node, key)]))))
 
-    def read(self, keys: bytes) -> Any:
-        """A list of payloads, references and Nones, or a lone small payload as it is."""
-        found = [self._kept.get(key) for key in keys.decode().split()]
-        return found[0] if len(found) == 1 and isinstance(found[0], bytes) else found
+    def read(self, keys: list[str]) -> list[Any]:
+        return [self._kept.get(key) for key in keys]
 
     def free(self, keys: list[str]) -> None:
         for key in keys:
             self._kept.pop(key, None)
+
+    def _serve(self, connection: socket.socket) -> None:
+        """A message with a payload is a put. One without is keys, and what is not here inline comes empty."""
+        with connection, contextlib.suppress(EOFError, OSError, InputError, ray.exceptions.RayError):
+            while True:
+                message, payloads = wire.receive(connection, lambda _: b"", request=True)
+                if payloads:
+                    wire.send(connection, self.put(bytes(message), bytes(payloads[0])))
+                else:
+                    found = self.read(str(message, "latin-1").split())
+                    wire.send(connection, b"", [kept if isinstance(kept, bytes) else b"" for kept in found])
+
+
+def socket_name(store: str, node: str) -> str:
+    return f"{store}-{node}"
 
 
 def by_node(addresses: list[Address]) -> dict[str, list[str]]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import secrets
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,8 +12,19 @@ import numpy as np
 import ray
 
 from tailrace.errors import DeadlineError, StoreError
+from tailrace.store import local
 from tailrace.store import messages as m
-from tailrace.store.actors import MAX_INLINE, Address, Envelope, LedgerActor, by_node, on_node, pack, unpack
+from tailrace.store.actors import (
+    MAX_INLINE,
+    Address,
+    Envelope,
+    LedgerActor,
+    by_node,
+    on_node,
+    pack,
+    socket_name,
+    unpack,
+)
 from tailrace.store.link import Link, Pieces, Session
 
 _NAMESPACE = "tailrace"
@@ -23,7 +35,7 @@ def start(settings: m.Settings) -> tuple[Link, Callable[[], None]]:
     _need_ray()
     link = reach(f"tailrace-{secrets.token_hex(12)}")
     # On its owner's node, whose loss would end the ledger anyway.
-    ledger = on_node(LedgerActor, name=link.name, namespace=_NAMESPACE).remote(settings)
+    ledger = on_node(LedgerActor, name=link.name, namespace=_NAMESPACE).remote(settings, link.name)
     with _translated():
         ray.get([actor.__ray_ready__.remote() for actor in (link.keeper(), link.watcher)])
 
@@ -45,7 +57,7 @@ def reach(name: str) -> "RayLink":
 class RayLink(Link):
     def __init__(self, name: str) -> None:
         self.name, self._process = name, os.getpid()
-        self._keepers: dict[str | None, Any] = {}
+        self._keepers: dict[str, Any] = {}
 
     def session(self) -> Session:
         if os.getpid() != self._process:
@@ -64,21 +76,43 @@ class RayLink(Link):
     def watcher(self) -> Any:
         return ray.get(self.ledger.watcher.remote())
 
+    @functools.cached_property
+    def node(self) -> str:
+        return str(ray.get_runtime_context().get_node_id())
+
     def keeper(self, node: str | None = None) -> Any:
         """Of this process's node by default."""
-        if node not in self._keepers:
-            asked = self.ledger.keeper.remote(node or ray.get_runtime_context().get_node_id())
-            self._keepers[node] = ray.get(asked)
+        if (node := node or self.node) not in self._keepers:
+            self._keepers[node] = ray.get(self.ledger.keeper.remote(node))
         return self._keepers[node]
 
+    @functools.cached_property
+    def _socket(self) -> local.LocalLink:
+        return local.reach(socket_name(self.name, self.node))
+
+    def _directly(self, message: bytes, payloads: list[Any], timeout: float | None = None) -> Any:
+        """Ask this node's keeper on its socket. Where that fails, a Ray call does the same."""
+        if sys.platform == "linux":
+            with contextlib.suppress(StoreError), contextlib.closing(self._socket.session()) as connection:
+                return connection.transfer(message, payloads, timeout)
+        return None
+
+    def put(self, message: bytes, pieces: Pieces, timeout: float | None) -> Any:
+        if sum(map(len, pieces)) > MAX_INLINE:  # Ray reads arrays in place
+            payload: Any = np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces])
+        elif answer := self._directly(message, [payload := b"".join(pieces)], timeout):
+            return answer[0]
+        return ray.get(self.keeper().put.remote(message, payload), timeout=timeout)
+
     def fetch(self, addresses: list[Address]) -> list[memoryview | None]:
-        keys = by_node(addresses)
         kept: dict[str, Any] = {}
-        calls = {node: self.keeper(node).read.remote(" ".join(own).encode()) for node, own in keys.items()}
-        for node, call in calls.items():
+        near = [key for node, key in addresses if node == self.node]
+        if near and (answer := self._directly(" ".join(near).encode(), [])):
+            kept = {key: payload for key, payload in zip(near, answer[1], strict=True) if payload}
+        keys = by_node([(node, key) for node, key in addresses if key not in kept])
+        for node, call in [(node, self.keeper(node).read.remote(own)) for node, own in keys.items()]:
             with contextlib.suppress(ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError):
-                found = ray.get(call)
-                kept.update(zip(keys[node], [found] if isinstance(found, bytes) else found, strict=True))
+                kept.update(zip(keys[node], ray.get(call), strict=True))
         if len(objects := [value for value in kept.values() if isinstance(value, ray.ObjectRef)]) > 1:
             ray.wait(objects, num_returns=len(objects))  # pulls them side by side
         return [_buffer(kept.get(key)) for _, key in addresses]
@@ -100,7 +134,7 @@ class _Calls(Session):
                 self._life = self._link.watcher.live.remote(self._owner)
             missing: set[Address] = set()
             while True:
-                envelope = unpack(ray.get(self._call(request, pieces), timeout=timeout))
+                envelope = unpack(self._call(request, pieces, timeout))
                 payloads = self._link.fetch(envelope.addresses)
                 # A payload may have been freed since the answer. If the ledger names it again, it is lost.
                 pairs = zip(envelope.addresses, payloads, strict=True)
@@ -112,21 +146,16 @@ class _Calls(Session):
                 ray.get(self._link.watcher.wait.remote(envelope.changes, seconds), timeout=timeout)
             return reply, payloads
 
-    def _call(self, request: m.Request, pieces: Pieces | None) -> Any:
+    def _call(self, request: m.Request, pieces: Pieces | None, timeout: float | None) -> Any:
         if pieces is not None:
-            return self._link.keeper().put.remote(m.encode(request), _payload(pieces))
+            return self._link.put(m.encode(request), pieces, timeout)
         life = [[self._life]] if isinstance(request, m.Claim) else []  # in a list, or Ray would wait for it
-        return self._link.ledger.call.remote(pack(Envelope(m.encode(request), [], self._owner)), *life)
+        call = self._link.ledger.call.remote(pack(Envelope(m.encode(request), [], self._owner)), *life)
+        return ray.get(call, timeout=timeout)
 
     def close(self) -> None:
         if self._life is not None and ray.is_initialized():
             self._link.watcher.leave.remote(self._owner)
-
-
-def _payload(pieces: Pieces) -> Any:
-    if sum(map(len, pieces)) <= MAX_INLINE:
-        return b"".join(pieces)
-    return np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces])  # Ray reads arrays in place
 
 
 def _buffer(kept: Any) -> memoryview | None:

@@ -69,9 +69,9 @@ class LocalLink(Link):
         self.idle: list[socket.socket] = []
         weakref.finalize(self, _close_all, self.idle)
 
-    def session(self) -> Session:
+    def session(self) -> "Connection":
         try:
-            return _Connection(self, self.idle.pop())
+            return Connection(self, self.idle.pop())
         except IndexError:
             connection = socket.socket(socket.AF_UNIX)
         _SOCKETS.add(connection)
@@ -79,7 +79,7 @@ class LocalLink(Link):
         if connection.connect_ex(f"\0{self.name}") or not wire.is_own_user(connection):
             connection.close()
             raise self.gone()
-        return _Connection(self, connection)
+        return Connection(self, connection)
 
     def gone(self) -> StoreError:
         try:
@@ -93,13 +93,18 @@ class LocalLink(Link):
         return reach, (self.name,)
 
 
-class _Connection(Session):
+class Connection(Session):
     def __init__(self, link: LocalLink, connection: socket.socket) -> None:
         self._link, self._socket = link, connection
         self._reusable = True
 
     def exchange(self, request: m.Request, pieces: Pieces | None, timeout: float | None) -> m.Answer:
-        message, payloads = m.encode(request), [] if pieces is None else [_payload(pieces)]
+        data, found = self.transfer(m.encode(request), [] if pieces is None else [_payload(pieces)], timeout)
+        reply = m.reply(data)
+        self._reusable = not isinstance(reply, m.Granted | m.Refused)
+        return reply, found
+
+    def transfer(self, message: bytes, payloads: list[Any], timeout: float | None) -> tuple[Any, list[Any]]:
         self._reusable = False  # until the whole reply is read
         try:
             if timeout != self._socket.gettimeout():
@@ -110,9 +115,8 @@ class _Connection(Session):
             raise DeadlineError("timed out waiting for the store's process to answer") from None
         except (OSError, EOFError):
             raise self._link.gone() from None
-        reply = m.reply(data)
-        self._reusable = not isinstance(reply, m.Granted | m.Refused)
-        return reply, found
+        self._reusable = True
+        return data, found
 
     def close(self) -> None:
         if self._reusable and len(self._link.idle) < _MOST_IDLE and self._socket.fileno() >= 0:

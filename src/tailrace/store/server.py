@@ -71,18 +71,6 @@ def main(parent: socket.socket) -> None:
     _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
     server = Server(msgspec.json.decode(parent.recv(4096), type=m.Settings), limit // 2)
-    # An abstract address has no file to leave behind, and no permissions: both ends check the other's user.
-    listener, name = socket.socket(socket.AF_UNIX), f"tailrace-{secrets.token_hex(12)}"
-    listener.bind(f"\0{name}")
-    listener.listen(4096)
+    listener = wire.listen(name := f"tailrace-{secrets.token_hex(12)}")
     parent.sendall(name.encode())
-    while True:
-        try:
-            connection, _ = listener.accept()
-        except OSError:  # out of descriptors: the client waits until another leaves
-            time.sleep(0.05)
-            continue
-        if wire.is_own_user(connection):
-            threading.Thread(target=server.serve, args=(connection,), daemon=True).start()
-        else:
-            connection.close()
+    wire.accept_all(listener, server.serve)

@@ -3,6 +3,8 @@
 import os
 import socket
 import struct
+import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,6 +32,27 @@ class File:
 def is_own_user(connection: socket.socket) -> bool:
     _, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return bool(user == os.geteuid())
+
+
+def listen(name: str) -> socket.socket:
+    """An abstract address has no file to leave behind, and no permissions: both ends check the other's user."""
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(f"\0{name}")
+    listener.listen(4096)
+    return listener
+
+
+def accept_all(listener: socket.socket, serve: Callable[[socket.socket], None]) -> None:
+    while True:
+        try:
+            connection, _ = listener.accept()
+        except OSError:  # out of descriptors: the client waits until another leaves
+            time.sleep(0.05)
+            continue
+        if is_own_user(connection):
+            threading.Thread(target=serve, args=(connection,), daemon=True).start()
+        else:
+            connection.close()
 
 
 def send(connection: socket.socket, message: bytes, payloads: Sequence[Any] = ()) -> None:
