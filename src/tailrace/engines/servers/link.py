@@ -101,8 +101,9 @@ class Link:
         return self.error(self.doubt)
 
     def error(self, text: str, status: object = None) -> Exception:
-        if self._key:
-            for form in (json.dumps(self._key)[1:-1], repr(self._key)[1:-1], self._key):
-                text = text.replace(form, "***")
-        text = "".join(mark if mark.isprintable() else " " for mark in text[:500])
-        return (InputError if status in REFUSALS else EngineError)(f"{self._url}: {text}")
+        # Piece by piece, since an echo of the key may be escaped or cut short.
+        marks, width = [mark if mark.isprintable() else " " for mark in text[:500]], min(len(self._key), 6)
+        for at in range(len(marks) if self._key else 0):
+            if len(piece := text[at : at + width]) == width and piece in self._key:
+                marks[at : at + width] = "*" * width
+        return (InputError if status in REFUSALS else EngineError)(f"{self._url}: {''.join(marks)}")

@@ -26,6 +26,7 @@ KINDS = ("raw", "after_temperature", "processed")
 START_SECONDS = (
     120  # a pool sets no deadline for a first start, in which a local engine may download its model
 )
+CLOSE_SECONDS = 1  # for the last aborts
 LONGEST_EVENT = 2**26
 SEED_STRIDE = 0x9E3779B97F4A7C15
 
@@ -160,19 +161,15 @@ class Server(Engine):
         finally:
             if response is not None:
                 response.release()  # which closes the connection, unless the body has ended
-            if request.id in streams:
-                del streams[request.id]
-                if not over:
-                    self._abort_soon(link, request.id)
+            if over:
+                streams.pop(request.id, None)
+            self._stop(request.id)
         # A server's own cap on new tokens must not cut a sample short: after "abort" it continues.
         cut = reason is None or (reason == "length" and seen < budget)
         yield Result(tokens=tokens, logprobs=logprobs, finish_reason="abort" if cut else reason)
 
     async def cancel(self, request_id: str) -> None:
-        if request_id in self._streams:
-            if (response := self._streams.pop(request_id)) is not None:
-                response.close()
-            self._abort_soon(self._started(), request_id)
+        self._stop(request_id)
         if (task := self._aborts.get(request_id)) is not None:
             await asyncio.wait([task])  # which, if cancelled, leaves the task to the others
             if not task.cancelled():
@@ -198,13 +195,19 @@ class Server(Engine):
         await self._load(self._started(), str(path))
 
     async def close(self) -> None:
-        link, self._link = self._link, None
-        tasks, self._unsent = set(self._aborts.values()), []
-        for task in tasks:
-            task.cancel()
-        if link is not None:
-            await link.close()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        for request_id in list(self._streams):
+            self._stop(request_id)
+        link, tasks = self._link, set(self._aborts.values())
+        self._link = None
+        try:
+            if tasks:
+                await asyncio.wait(tasks, timeout=CLOSE_SECONDS)
+        finally:
+            for task in tasks:
+                task.cancel()
+            self._unsent = []
+            if link is not None:
+                await link.close()
 
     def _started(self) -> Link:
         if self._link is None:
@@ -273,14 +276,16 @@ class Server(Engine):
             link.doubt = link.doubt or f"it did not finish loading {folder}"
             raise
 
-    def _abort_soon(self, link: Link, request_id: str) -> None:
-        """Requests that stop in the same turn of the loop share a task."""
-        if link is not self._link:
+    def _stop(self, request_id: str) -> None:
+        """Close a stream and abort its request. Those that stop in the same turn of the loop share a task."""
+        if request_id not in self._streams:
             return
+        if (response := self._streams.pop(request_id)) is not None:
+            response.close()
         if self._unsent:
             task = self._aborts[self._unsent[0]]
         else:
-            ids = self._unsent
+            link, ids = self._started(), self._unsent
 
             async def send() -> None:
                 self._unsent = []

@@ -1,0 +1,119 @@
+"""`tailrace rollout` as a process of its own, on fake servers."""
+
+import json
+import signal
+
+import pytest
+from fake_servers import FakeSGLang, FakeVLLM
+
+import tailrace as tr
+
+
+@pytest.fixture
+def servers():
+    with FakeVLLM(max_sequences=16, step=0.001) as vllm, FakeSGLang(max_sequences=16, step=0.001) as sglang:
+        yield vllm, sglang
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_both_kinds_share_a_job_and_a_second_run_has_nothing_to_do(job, servers):
+    job.prepare(servers, 40)
+    status, out, _ = job.run()
+    assert (status, json.loads(out)["samples"]) == (0, 160)
+    assert all(engine["tokens"] for engine in json.loads(out)["engines"])
+    assert job.is_complete()
+    calls = [dict(server.calls) for server in servers]
+    assert job.run()[0] == 0
+    assert [server.calls for server in servers] == calls
+
+
+def test_logprobs_of_different_kinds_are_not_mixed(job, servers):
+    job.prepare(servers, 100)
+    status, _, errors = job.run("--temperature", 0.7)
+    assert status == 2
+    assert "after_temperature and raw" in errors
+    job.prepare(servers[:1], 100)
+    job.start("--temperature", 0.7)
+    job.until(job.shards)
+    job.wait(signal.SIGKILL)
+    shards = job.shards()
+    job.prepare(servers[1:], 100)
+    status, _, errors = job.run("--temperature", 0.7)
+    assert (status, job.shards()) == (2, shards)
+    assert "holds raw logprobs" in errors
+
+
+def test_ctrl_c_stops_the_servers_and_the_same_command_finishes(job, servers):
+    job.prepare(servers, 150)
+    job.start()
+    job.until(job.shards)
+    status, _, errors = job.wait(signal.SIGINT)
+    assert status == 130
+    assert "Traceback" not in errors
+    assert not any(server.running for server in servers)
+    assert 0 < len(job.samples()) < 600
+    assert job.run()[0] == 0
+    assert job.is_complete()
+
+
+@pytest.mark.parametrize("limit", [2_000, 20_000], ids=["in a shard", "in the journal"])
+def test_after_a_full_disk_the_same_command_finishes(job, servers, limit):
+    """A limit on the size of files stands for the disk."""
+    job.prepare(servers, 120)
+    status, _, errors = job.run(file_limit=limit)
+    assert (status, errors.count("\n")) == (1, 1)
+    assert "File too large" in errors
+    assert bool(job.samples()) == (limit == 20_000)
+    assert job.run()[0] == 0
+    assert job.is_complete()
+
+
+def test_a_folder_with_another_job_or_another_writer_is_left_alone(job, servers):
+    job.prepare(servers, 8)
+    assert job.run()[0] == 0
+    before = contents(job.out)
+    status, _, errors = job.run("--seed", 1)
+    assert (status, "seed" in errors) == (2, True)
+    with tr.Run(job.out, settings=json.loads((job.out / "run.json").read_text())["settings"]):
+        status, _, errors = job.run()
+    assert (status, "another" in errors) == (2, True)
+    job.prompts.write_text(job.prompts.read_text().replace("row 3", "row three"))
+    status, _, errors = job.run()
+    assert (status, "prompts" in errors) == (2, True)
+    assert contents(job.out) == before
+
+
+def test_with_every_server_gone_it_stops_and_keeps_what_finished(job, servers):
+    job.prepare(servers, 150)
+    job.start("--patience", 1)
+    job.until(job.shards)
+    for server in servers:
+        server.die()
+    status, _, errors = job.wait()
+    assert status == 1
+    assert "no engine has served for 1 s" in errors
+    kept = job.samples()
+    assert kept
+    status, _, errors = job.run()
+    assert (status, errors.count("\n")) == (1, 1)
+    assert "the connection failed" in errors
+    for server in servers:
+        server.revive()
+    assert job.run()[0] == 0
+    assert job.is_complete()
+    assert kept.items() <= job.samples().items()
+
+
+def test_failed_prompts_show_in_the_exit_status_and_are_tried_again(job):
+    with FakeVLLM() as server:
+        job.prepare([server], 102, n=1)
+        server.context = len("user:row 100\nassistant:") + 1  # no room after rows 100 and 101
+        status, out, errors = job.run()
+        assert (status, json.loads(out)["failed"], json.loads(out)["samples"]) == (1, 2, 100)
+        assert "2 of 102 prompts failed" in errors
+        server.context = 256
+        status, out, _ = job.run()
+        assert (status, json.loads(out)["samples"]) == (0, 102)

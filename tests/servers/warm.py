@@ -1,0 +1,30 @@
+"""Runs `tailrace` once for each line of input, in a fork that need not import torch again.
+
+A line is JSON: the arguments, files for output and errors, and a limit on file sizes.
+It prints the pid, then the exit status.
+"""
+
+import gc
+import json
+import os
+import resource
+import signal
+import sys
+
+import aiohttp  # noqa: F401
+import tailrace.cli.sampling
+from transformers import AutoConfig, AutoTokenizer, LlamaConfig  # noqa: F401
+
+gc.freeze()  # or each fork would copy the whole heap as it exits
+for line in sys.stdin:
+    arguments, paths, limit = json.loads(line)
+    if not (pid := os.fork()):
+        for number, path in enumerate(paths, 1):
+            os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), number)
+        if limit:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
+        sys.argv = ["tailrace", *arguments]
+        tailrace.cli.main()
+    print(pid, flush=True)
+    print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
