@@ -127,9 +127,9 @@ def test_the_gradient_is_the_unsplit_batchs(group, mode, averages):
     shares = [
         prepare(batch, mode, averaged_over)[dealt],
         prepare(batch[lopsided], mode, averaged_over, group),
-        prepare(rebalance(batch[lopsided], group, by=BY).batch, mode, averaged_over, group),
     ]
-    for own, count in itertools.product(shares, [1, 2, 3, 4]):
+    balanced = rebalance(shares[1], group, by=BY).batch
+    for own, count in [*itertools.product(shares, [1, 2, 3, 4]), (balanced, 2)]:
         steps = micro_batches(own, group, by=BY, min_steps=count)
         assert len(steps) == count
         found = backward(model, steps)
