@@ -4,10 +4,10 @@ PEERS := .venv-interop/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 # `make bench-NAME` runs benchmarks/NAME.py. A benchmark joins the list of the environment that it needs.
-BENCH := bench-pipeline bench-generation bench-collectives
+BENCH := bench-pipeline bench-generation bench-collectives bench-policies bench-real_policies bench-overhead
 BENCH_WITH_PEERS := bench-plans bench-containers bench-store
 
-.PHONY: demo grpo test test-ray test-chaos test-vllm test-interop lint bench $(BENCH) $(BENCH_WITH_PEERS)
+.PHONY: demo grpo test test-ray test-chaos test-vllm test-interop test-wheel lint bench $(BENCH) $(BENCH_WITH_PEERS)
 # Benchmarks would disturb each other's timings.
 .NOTPARALLEL:
 
@@ -21,7 +21,7 @@ BENCH_WITH_PEERS := bench-plans bench-containers bench-store
 .venv-interop/installed: pyproject.toml constraints-interop.txt
 	$(PYTHON) -m venv .venv-interop
 	$(INSTALL) torch
-	$(INSTALL) --editable . pytest pytest-timeout hypothesis orjson tensordict transferqueue 'ray[default]' \
+	$(INSTALL) --editable . pytest pytest-timeout hypothesis orjson scipy tensordict transferqueue 'ray[default]' \
 		omegaconf hydra-core codetiming pillow pandas datasets accelerate packaging trl
 	$(INSTALL) --no-deps verl
 	touch $@
@@ -56,10 +56,14 @@ test-vllm: .venv/installed .venv-vllm/installed
 	$(BIN)/pytest -q tests/servers -m vllm
 
 test-ray: .venv-interop/installed
-	$(PEERS)/pytest -q tests/store tests/examples --require-ray -k ray
+	$(PEERS)/pytest -q tests/store tests/workers tests/examples --require-ray -k ray
 
 test-interop: .venv-interop/installed
-	$(PEERS)/pytest -q tests/interop tests/runs/test_shards.py --require-peers
+	$(PEERS)/pytest -q tests/interop tests/docs tests/runs/test_shards.py tests/engines tests/training \
+		tests/prompts tests/cli --require-peers
+
+test-wheel:
+	PYTHON=$(PYTHON) tests/wheel.sh
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -69,8 +73,9 @@ lint: .venv/installed
 
 bench: $(BENCH_WITH_PEERS) $(BENCH)
 
-# TRACE names a file of real response lengths. Without it, they are synthetic.
+# TRACE and TRACES name files of real response lengths. Without them, they are synthetic.
 bench-collectives: ARGUMENTS = $(TRACE)
+bench-policies: ARGUMENTS = $(TRACES)
 
 $(BENCH): bench-%: .venv/installed
 	$(BIN)/python benchmarks/$*.py $(ARGUMENTS)

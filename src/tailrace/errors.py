@@ -1,5 +1,6 @@
 """What tailrace raises. Each error is also the builtin that a caller would expect, and pickles."""
 
+import importlib.util
 import math
 import operator
 from numbers import Real
@@ -99,3 +100,8 @@ def describe(error: BaseException) -> str:
     if isinstance(error, TimeoutError) and not error.args:
         return "no answer in time"
     return f"{type(error).__name__}: {error}"
+
+
+def require_ray() -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise InputError("Ray is not installed: run pip install '.[ray]' in a clone of tailrace")

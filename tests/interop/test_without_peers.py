@@ -12,6 +12,8 @@ from tailrace.interop.verl import get_seqlen_balanced_partitions
 def test_the_public_names():
     assert {name: getattr(interop, name).__all__ for name in interop.__all__} == {
         "areal": ["MicroBatchSpec", "SequenceSample", "SequenceSplitSpec", "flat2d"],
+        "nemo": ["gather_jagged_object_lists", "rebalance_nd_tensor"],
+        "trl": ["rollout_func"],
         "tensordict": ["from_tensordict", "to_tensordict"],
         "verl": [
             "dataproto_to_meta",

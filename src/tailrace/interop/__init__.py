@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from tailrace import _lazy
 
 if TYPE_CHECKING:
-    from tailrace.interop import areal, tensordict, verl
+    from tailrace.interop import areal, nemo, tensordict, trl, verl
 else:
-    __getattr__ = _lazy.exports(__name__, {name: name for name in ("areal", "tensordict", "verl")})
+    __getattr__ = _lazy.exports(__name__, {name: name for name in ("areal", "nemo", "tensordict", "trl", "verl")})
 
-__all__ = ["areal", "tensordict", "verl"]
+__all__ = ["areal", "nemo", "tensordict", "trl", "verl"]

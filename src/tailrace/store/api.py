@@ -1,7 +1,6 @@
 """The store as its users see it, whichever transport lies below."""
 
 import contextlib
-import importlib.util
 import os
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from tailrace.batch import Batch
 from tailrace.batch.ids import Ids
-from tailrace.errors import InputError, StoreError, whole_number
+from tailrace.errors import InputError, StoreError, require_ray, whole_number
 from tailrace.store import checkpoint, chunks, local
 from tailrace.store import messages as m
 from tailrace.store.claim import Claim
@@ -62,8 +61,7 @@ class Store:
             return Store(*local.start(settings))
         if backend != "ray":
             raise InputError(f"backend must be 'local' or 'ray', not {backend!r}")
-        if importlib.util.find_spec("ray") is None:
-            raise StoreError("Ray is not installed: pip install 'tailrace[ray]'")
+        require_ray()
         from tailrace.store import cluster
 
         return Store(*cluster.start(settings))

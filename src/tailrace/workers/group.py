@@ -10,7 +10,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any, Self
 
-from tailrace.errors import InputError, WorkerError, real_number, whole_number
+from tailrace.errors import InputError, WorkerError, real_number, require_ray, whole_number
 from tailrace.store import BatchMeta
 from tailrace.workers.calls import Call, Calls
 from tailrace.workers.conversion import Arguments, Held
@@ -73,6 +73,8 @@ class WorkerGroup:
             raise InputError(f"args must be a tuple or a list, not {reprlib.repr(args)}")
         build = request("build", worker, Arguments(tuple(args), dict(kwargs or {})))
 
+        if backend == "ray":
+            require_ray()
         ranks = import_module(_BACKENDS[backend]).Ranks()
         gpu = device == "cuda" or (device is None and ranks.gpus() > 0)
         if gpu and ranks.gpus() < size:
