@@ -1,4 +1,4 @@
-"""GRPO and DAPO on a CPU: a small model learns to answer a sum with the bare number.
+"""GRPO and DAPO on a CPU: a small model learns to answer a sum, and then to stop.
 
     python examples/grpo.py --out runs/grpo [--dapo] [--staleness 1] [--backend ray]
 
