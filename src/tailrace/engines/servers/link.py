@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 IDLE_SECONDS = 2  # servers drop an idle connection after 5, and reusing it just then would look like a crash
 OPEN_FILES = 65_536
+READ_BYTES = 2**15  # asyncio asks for 256 KiB at each read, which malloc maps and unmaps every time
 REFUSALS = (400, 413, 422)  # the request is at fault, and no retry can help
 
 
@@ -60,7 +61,11 @@ class Link:
         if self._session.closed:
             raise self.error("it was closed")
         method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
-        return await self._session.request(method, self._url + path, data=data, allow_redirects=False)
+        response = await self._session.request(method, self._url + path, data=data, allow_redirects=False)
+        transport = response.connection and response.connection.transport
+        if transport and hasattr(transport, "max_size"):
+            transport.max_size = READ_BYTES
+        return response
 
     async def fetch(self, path: str, body: Any = None) -> tuple[int, bytes]:
         try:
