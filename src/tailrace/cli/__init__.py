@@ -1,28 +1,31 @@
 """The `tailrace` command. Heavy imports wait until a command needs them."""
 
 import sys
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from tailrace import __version__
-from tailrace.cli.report import report
-from tailrace.cli.rollout import rollout
-from tailrace.cli.simulate import simulate
 from tailrace.cli.terminal import plain
 from tailrace.errors import InputError, TailraceError
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(rollout)
-app.command()(simulate)
-app.command()(report)
+COMMANDS = ("rollout", "prompts", "simulate", "report")  # each is a module here, with a function of its name
 
 
-@app.callback(invoke_without_command=True)
 def tailrace(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
     """Prompts in, balanced training batches out."""
     if version:
         print(f"tailrace {__version__}")
+
+
+def _app(first: str) -> typer.Typer:
+    """With only the command that is asked for, which spares importing the others."""
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback(invoke_without_command=True)(tailrace)
+    for name in [first] if first in COMMANDS else COMMANDS:
+        app.command()(getattr(import_module(f"{__name__}.{name}"), name))
+    return app
 
 
 def _spread(arguments: list[str]) -> list[str]:
@@ -36,8 +39,9 @@ def _spread(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
+    arguments = _spread(sys.argv[1:]) or ["--help"]
     try:
-        sys.exit(app(_spread(sys.argv[1:]) or ["--help"], prog_name="tailrace", standalone_mode=False))
+        sys.exit(_app(arguments[0])(arguments, prog_name="tailrace", standalone_mode=False))
     except (TailraceError, OSError) as error:
         message, status = str(error), 2 if isinstance(error, InputError) else 1
     except Exception as error:

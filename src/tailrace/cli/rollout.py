@@ -5,13 +5,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from tailrace.cli import summary, terminal
 from tailrace.cli.model import look_up
+from tailrace.cli.prompts import Encoding, Layout, PromptColumn, Sources
 from tailrace.engines import VLLM, Engine, Local, SGLang
-from tailrace.errors import RolloutError, real_number, whole_number
-from tailrace.prompts import read_prompts
+from tailrace.errors import InputError, RolloutError, real_number, whole_number
+from tailrace.prompts.encoding import TOO_LONG, Encoder
+from tailrace.prompts.reader import Prompts, open_table
 from tailrace.rollout import Sampling, policies
 from tailrace.runs import Run, RunReader
 
@@ -19,7 +21,7 @@ AHEAD = 31  # shards in flight behind the oldest, which together fill the engine
 
 
 def rollout(
-    prompts: Annotated[Path, Argument(metavar="PROMPTS", help="A JSONL or Parquet file.")],
+    sources: Sources,
     model: Annotated[str, Option(help="A name on the Hugging Face hub, or a folder.")],
     out: Annotated[Path, Option(help="The run folder to write.")],
     n: Annotated[int, Option("-n", help="Samples for each prompt.")] = 8,
@@ -33,7 +35,11 @@ def rollout(
     top_k: Annotated[int | None, Option(help="Draw from this many likeliest tokens.")] = None,
     seed: Annotated[int, Option(help="Decides every sample's random numbers.")] = 0,
     limit: Annotated[int | None, Option(help="Use only this many prompts, from the top.")] = None,
-    prompt_column: Annotated[str | None, Option(help="The column that holds the prompt.")] = None,
+    prompt_column: PromptColumn = None,
+    layout: Layout = None,
+    encoding: Encoding = None,
+    max_prompt_tokens: Annotated[int | None, Option(help="The longest prompt. Else what fits.")] = None,
+    too_long: Annotated[str, Option(help=f"For a longer prompt, one of: {', '.join(TOO_LONG)}.")] = "error",
     chat: Annotated[bool, Option(help="Put text prompts in the model's chat template.")] = True,
     dtype: Annotated[str | None, Option(help="Of local engines' weights, such as bfloat16.")] = None,
     patience: Annotated[float, Option(help="Seconds that an engine may be silent, or all be gone.")] = 120.0,
@@ -44,23 +50,43 @@ def rollout(
 ) -> None:
     """Sample responses to a file of prompts, and write them as Parquet. The same command again resumes."""
     options = locals()
-    for name in ("n", "engines", "ranks", "micro_batch_tokens", "limit", "max_new_tokens"):
+    for name in (
+        "n",
+        "engines",
+        "ranks",
+        "micro_batch_tokens",
+        "limit",
+        "max_new_tokens",
+        "max_prompt_tokens",
+    ):
         if options[name] is not None:
             whole_number(terminal.flag(name), options[name], 1)
     whole_number("--seed", seed, 0)
     real_number("--patience", patience, 0, above=True)
     real_number("--max-failed", max_failed, 0, 1)
     policies.choose(policy)
+    if too_long not in TOO_LONG:
+        raise InputError(f"--too-long must be one of {', '.join(TOO_LONG)}, not {too_long!r}")
     sampling = Sampling(max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, top_k=top_k)
     pool: list[Engine] = [*map(VLLM, vllm or ()), *map(SGLang, sglang or ())]
     pool += [Local(model, dtype=dtype) for _ in range(engines or (0 if pool else 2))]
-    read_prompts(prompts, prompt_column=prompt_column)  # its faults are the quickest to find
+    table, column = open_table(
+        sources, prompt_column, layout, encoding
+    )  # its faults are the quickest to find
     known = look_up(model)
 
     from tailrace.cli.sampling import check, fill
     from tailrace.rollout import Rollout
 
-    rows = read_prompts(prompts, tokenizer=known.tokenizer, prompt_column=prompt_column, chat=chat)[:limit]
+    if max_prompt_tokens is None and known.context and too_long != "error":
+        # A prompt that has to be cut anyway leaves room for its response.
+        max_prompt_tokens = known.context - (
+            min(max_new_tokens, known.context // 2) if too_long == "cut" else 1
+        )
+    encoder = Encoder(
+        tokenizer=known.tokenizer, chat=chat, max_prompt_tokens=max_prompt_tokens, too_long=too_long
+    )
+    rows = Prompts(column, table, range(table.size)[:limit], encoder)
     check(rows, known)
     settings = {"prompts": rows.fingerprint, "rows": len(rows), "model": model, "n": n, "seed": seed}
     with Run(out, settings=settings | asdict(sampling)) as run:
@@ -68,11 +94,16 @@ def rollout(
             pool, n=n, sampling=sampling, seed=seed, policy=policy, max_staleness=AHEAD, patience=patience
         )
         failed = fill(run, source, rows, n=n, tokenizer=known.tokenizer, max_failed=max_failed)
+        if not run.batches:
+            raise InputError(f"all {len(rows):,} prompts of {table.name} are too long, and were skipped")
         figures = summary.summarize(RunReader(out), ranks=ranks, micro_batch_tokens=micro_batch_tokens)
+    skipped = len(rows) - failed - figures["samples"] // n
     if as_json:
-        print(json.dumps(figures | {"failed": failed}))
+        print(json.dumps(figures | {"failed": failed, "skipped": skipped}))
     else:
         summary.show(figures)
+        if skipped:
+            print(f"\nSkipped {skipped:,} of {len(rows):,} prompts as too long")
         print(f"\nSamples are in {terminal.plain(str(out / 'samples'))}")
     if failed:
         raise RolloutError(f"{failed:,} of {len(rows):,} prompts failed; the same command tries them again")

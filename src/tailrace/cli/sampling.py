@@ -35,8 +35,9 @@ def fill(run: Run, rollout: Rollout, prompts: Prompts, *, n: int, tokenizer: Any
     for shard in RunReader(run.path).shards(["group"]):
         lacking[shard["group"].to_pylist()] = False
     rows: Any = np.flatnonzero(lacking)
-    if not len(rows):
-        return 0
+    with suppress(InputError):  # a bad prompt fails its own group
+        if all(prompts[row]["prompt_ids"] is None for row in rows):  # none is left, or only skipped ones
+            return 0
 
     def add(batch: Batch, metrics: dict[str, float], failures: dict[int, str]) -> None:
         state = {"logprobs": batch.info["logprobs"]}
@@ -66,6 +67,7 @@ def fill(run: Run, rollout: Rollout, prompts: Prompts, *, n: int, tokenizer: Any
             raise
         if last := {group: reason for group, reason in rollout.failures.items() if group not in recorded}:
             add(Batch(info=batch.info), {"seconds": 0}, last)
+    lacking[prompts.skipped] = False
     return int(lacking.sum())
 
 

@@ -1,39 +1,98 @@
-"""A prompt cell (text, chat messages or token ids) as token ids."""
+"""A prompt (text, chat messages or token ids) as token ids that fit."""
 
-from typing import Any
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from tailrace.errors import InputError
+from tailrace.errors import InputError, whole_number
 
-
-def checked(cell: Any) -> str | list[Any]:
-    """The prompt that a cell holds."""
-    if not isinstance(cell, str | list | None):
-        raise InputError(f"a prompt must be text, chat messages or token ids, not {cell!r:.60}")
-    if not cell or (isinstance(cell, str) and cell.isspace()):
-        raise InputError("the prompt is empty")
-    if isinstance(cell, str) or all(type(token) is int for token in cell):
-        return cell
-    for message in cell:
-        if not (isinstance(message, dict) and "role" in message and "content" in message):
-            raise InputError(f"a chat message needs `role` and `content`, not {message!r:.60}")
-    # A last assistant message is the answer, which the model must not see.
-    messages = cell[:-1] if cell[-1]["role"] == "assistant" else cell
-    if not messages:
-        raise InputError("the chat holds only an answer")
-    return messages
+TOO_LONG = ("error", "skip", "cut")
+_PROBE = " One  Prompt,\n1234 tokens: naïve 数学."
+_Items = TypeVar("_Items", str, list[int])
 
 
-def encode(prompt: str | list[Any], tokenizer: Any, chat: bool) -> list[int]:
-    if isinstance(prompt, str):
-        templated = prompt.startswith(tuple(tokenizer.all_special_tokens))
-        if templated or not (chat and tokenizer.chat_template):
-            return list(tokenizer(prompt, add_special_tokens=not templated, verbose=False)["input_ids"])
-        prompt = [{"role": "user", "content": prompt}]
-    if not tokenizer.chat_template:
-        raise InputError("the prompt is chat messages, but the tokenizer has no chat template")
-    try:
-        text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
-    except Exception as error:  # a template is a program, and may raise anything
-        raise InputError(f"the chat template refused the prompt: {error}") from error
-    # The template writes the start token itself.
-    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+@dataclass(frozen=True, kw_only=True)
+class Encoder:
+    tokenizer: Any = None
+    chat: bool = True
+    max_prompt_tokens: int | None = None
+    too_long: str = "error"
+
+    def __post_init__(self) -> None:
+        if not (self.tokenizer is None or callable(self.tokenizer)):
+            raise InputError(f"tokenizer must be a loaded tokenizer, not {self.tokenizer!r:.60}")
+        if self.too_long not in TOO_LONG:
+            raise InputError(f"too_long must be one of {', '.join(TOO_LONG)}, not {self.too_long!r}")
+        if self.max_prompt_tokens is not None:
+            whole_number("max_prompt_tokens", self.max_prompt_tokens, 1)
+        elif self.too_long == "cut":
+            raise InputError("to cut prompts, give the length to cut them to: --max-prompt-tokens")
+
+    def encode(self, prompt: str | list[Any], context: int | None) -> list[int] | None:
+        """None for a prompt that is skipped. `context` is the engines', where it is known."""
+        if isinstance(prompt, str) and self.chat and self.tokenizer.chat_template:
+            prompt = prompt if self._is_templated(prompt) else [{"role": "user", "content": prompt}]
+        tokens, limit = self._tokens(prompt), self.max_prompt_tokens
+        if limit is not None and len(tokens) > limit and self.too_long == "cut":
+            tokens = self._cut(prompt, limit) if isinstance(prompt[0], dict) else _ends(tokens, limit)
+        if context is not None and len(tokens) >= context:
+            cause = f"leaves no room in a context of {context}"
+        elif limit is not None and len(tokens) > limit:
+            cause = f"is over --max-prompt-tokens {limit}"
+        else:
+            return tokens
+        if self.too_long == "skip":
+            return None
+        advice = "lower --max-prompt-tokens" if self.too_long == "cut" else "give --too-long skip or cut"
+        raise InputError(f"the prompt has {len(tokens)} tokens, which {cause}; {advice}")
+
+    def describe(self) -> list[Any]:
+        """All that decides a prompt's tokens. The template is not run, since some write today's date."""
+        cut = self.max_prompt_tokens if self.too_long == "cut" else None
+        if (tokenizer := self.tokenizer) is None:
+            return [cut]
+        words = sorted(tokenizer.get_vocab().items()), sorted(tokenizer.special_tokens_map.items())
+        return [cut, bool(self.chat), tokenizer.chat_template, words, self._tokens(_PROBE)]
+
+    def _is_templated(self, text: str) -> bool:
+        # Not all_special_tokens alone, which may lack the tokens that open a turn.
+        return text.startswith(tuple(self.tokenizer.all_special_tokens)) or (
+            text[0] in "<[" and text.startswith(self._markers())
+        )
+
+    def _markers(self) -> tuple[str, ...]:
+        added = getattr(self.tokenizer, "added_tokens_decoder", {}).values()
+        return tuple(token.content for token in added if token.special)
+
+    def _tokens(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            text, templated = prompt, self._is_templated(prompt)
+        elif isinstance(prompt[0], int):
+            return list(prompt)
+        elif not self.tokenizer.chat_template:
+            raise InputError("the prompt is chat messages, but the tokenizer has no chat template")
+        else:
+            try:
+                text = self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+            except Exception as error:  # a template is a program, and may raise anything
+                raise InputError(f"the chat template refused the prompt: {error}") from error
+            templated = True
+        # A template writes the start token itself.
+        return list(self.tokenizer(text, add_special_tokens=not templated, verbose=False)["input_ids"])
+
+    def _cut(self, messages: Any, limit: int) -> list[int]:
+        """Shorten the longest messages, so that all that the template writes stays."""
+
+        def tokens(size: int) -> list[int]:
+            return self._tokens([one | {"content": _ends(one["content"], size)} for one in messages])
+
+        longest = max(len(one["content"]) for one in messages)
+        size = bisect_right(range(1, longest), limit, key=lambda size: len(tokens(size)))
+        if not size:
+            raise InputError(f"the chat template alone fills --max-prompt-tokens {limit}")
+        return tokens(size)
+
+
+def _ends(items: _Items, size: int) -> _Items:
+    """Without the middle: instructions tend to come first, and the question last."""
+    return items if len(items) <= size else items[: size // 2] + items[size // 2 - size :]

@@ -1,16 +1,17 @@
 """`read_prompts` and the lazy `Prompts` that it returns."""
 
 import hashlib
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 from tailrace.errors import InputError
-from tailrace.prompts.encoding import checked, encode
+from tailrace.prompts.cells import prompt_of, writable
+from tailrace.prompts.encoding import Encoder
 from tailrace.prompts.tables import Table, read_table
+from tailrace.prompts.text import SURROGATE, column_key
 
 PROMPT_COLUMNS = ("prompt_ids", "prompt", "messages", "question", "problem", "input")
 
@@ -22,8 +23,8 @@ class Prompts(Sequence[dict[str, Any]]):
     prompt_column: str
     _table: Table
     _rows: range
-    _tokenizer: Any
-    _chat: bool
+    _encoder: Encoder
+    _skipped: set[int] = field(init=False, default_factory=set)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -33,53 +34,102 @@ class Prompts(Sequence[dict[str, Any]]):
     @overload
     def __getitem__(self, index: slice) -> "Prompts": ...
     def __getitem__(self, index: int | slice) -> "dict[str, Any] | Prompts":
-        if isinstance(index, slice):
-            return replace(self, _rows=self._rows[index])
-        row = self._rows[index]
-        cells = dict.fromkeys(self._table.columns) | self._table.row(row)
-        try:
-            prompt = checked(cells[self.prompt_column])
-            if isinstance(prompt[0], int):
-                cells["prompt_ids"] = prompt
-            elif self._tokenizer is not None:
-                cells["prompt_ids"] = encode(prompt, self._tokenizer, self._chat)
-        except InputError as error:
-            raise InputError(f"{self._table.place(row)}, column {self.prompt_column!r}: {error}") from None
-        return cells
+        return (
+            replace(self, _rows=self._rows[index]) if isinstance(index, slice) else self._within(index, None)
+        )
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Leaves out the rows that are skipped, which by index have None for `prompt_ids`."""
+        rows = (self._within(index, None) for index in range(len(self)))
+        return (cells for cells in rows if cells.get("prompt_ids", ()) is not None)
+
+    @property
+    def skipped(self) -> list[int]:
+        """The indices of the rows that were too long, among those read so far."""
+        return sorted(map(self._rows.index, self._skipped.copy()))
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with the file's bytes, the rows chosen and the way that they become tokens."""
-        with self._table.path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256")
-        template = self._tokenizer and encode("One prompt, 2 tokens.", self._tokenizer, self._chat)
-        digest.update(repr((self._rows, self.prompt_column, template)).encode())
-        return digest.hexdigest()[:32]
+        """Changes with the content, the rows chosen and the way that they become tokens; not with the path."""
+        parts = (
+            self._table.digest(self.prompt_column),
+            self._rows,
+            self.prompt_column,
+            self._encoder.describe(),
+        )
+        return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
     def __repr__(self) -> str:
         return f"Prompts(rows={len(self)}, prompt_column={self.prompt_column!r})"
 
+    def _within(self, index: int, context: int | None) -> dict[str, Any]:
+        """A row for engines of this context. A rollout reads through it."""
+        row = self._rows[index]
+        with self._naming(row):
+            cells = writable(dict.fromkeys(self._table.columns) | dict(self._table.row(row)))
+            prompt = prompt_of(cells, self.prompt_column)
+            if "prompt_ids" in cells and self.prompt_column != "prompt_ids":  # the file's own moves aside
+                name = "prompt_ids"
+                while name in cells:
+                    name = f"prompt_{name}"
+                cells[name] = cells.pop("prompt_ids")
+            if isinstance(prompt[0], int) or self._encoder.tokenizer is not None:
+                cells["prompt_ids"] = tokens = self._encoder.encode(prompt, context)
+                (self._skipped.add if tokens is None else self._skipped.discard)(row)
+        return dict(cells)
+
+    @contextmanager
+    def _naming(self, row: int) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"{self._table.place(row)}, column {self.prompt_column!r}: {error}") from None
+
 
 def read_prompts(
-    path: str | os.PathLike[str],
+    source: Any,
     *,
     tokenizer: Any = None,
     prompt_column: str | None = None,
     chat: bool = True,
+    max_prompt_tokens: int | None = None,
+    too_long: Literal["error", "skip", "cut"] = "error",
+    layout: Literal["parquet", "json", "csv", "text"] | None = None,
+    encoding: str | None = None,
 ) -> Prompts:
-    """Read a JSONL or Parquet file.
+    """Read a file, a folder, a glob or a list of paths; or a `datasets.Dataset` or a list of dicts.
 
     Text becomes a user's message in the tokenizer's chat template, unless `chat` is false, the tokenizer has
-    no template, or the text already begins with a special token.
+    no template, or the text already begins with a special token. `too_long` says what becomes of a prompt that
+    is over `max_prompt_tokens`, or that fills the engines' context.
     """
-    table = read_table(Path(path))
+    encoder = Encoder(tokenizer=tokenizer, chat=chat, max_prompt_tokens=max_prompt_tokens, too_long=too_long)
+    table, column = open_table(source, prompt_column, layout, encoding)
+    return Prompts(column, table, range(table.size), encoder)
+
+
+def open_table(
+    source: Any, prompt_column: str | None, layout: str | None, encoding: str | None
+) -> tuple[Table, str]:
+    """The rows, and the column that holds their prompts."""
+    names = PROMPT_COLUMNS if prompt_column is None else [column_key(prompt_column)]
+    table = read_table(source, names, layout, encoding)
     if not table.size:
-        raise InputError(f"{path} holds no prompts")
-    names = PROMPT_COLUMNS if prompt_column is None else [prompt_column]
-    column = next((name for name in names if name in table.columns), None)
-    if column is None:
+        raise InputError(f"{table.name} holds no prompts")
+    for name in table.columns:
+        if not isinstance(name, str) or SURROGATE.search(name):
+            raise InputError(f"{table.name}: a column's name must be whole text, not {name!a:.60}")
+    if prompt_column is not None and prompt_column in table.columns:
+        return table, prompt_column
+    keys = {column: column_key(column) for column in table.columns}
+    key = next((name for name in names if name in keys.values()), None)
+    if key is None:
         raise InputError(
-            f"{path} has no column named {' or '.join(names)}: "
-            f"choose one of {list(table.columns)} with --prompt-column"
+            f"{table.name} has no column named {' or '.join(names)}: "
+            f"choose one of {list(table.columns)!r:.400} with --prompt-column"
         )
-    return Prompts(column, table, range(table.size), tokenizer, chat)
+    # Beside an `instruction`, as in Alpaca's layout, `input` is only a part of the prompt.
+    found = [column for column in keys if keys[column] in (key, "instruction" if key == "input" else key)]
+    if len(found) > 1:
+        raise InputError(f"{table.name} could have its prompt in any of {found}: choose with --prompt-column")
+    return table, found[0]

@@ -1,27 +1,76 @@
-"""Text files as people save them."""
+"""Text files as people save them: their encodings, and the rows of delimited ones."""
 
 import codecs
 import csv
+import gzip
 import io
+import itertools
 import re
+import zlib
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from tailrace.errors import InputError
 
+MAX_ROW = 256 << 20  # characters
 DELIMITERS = ",\t;|"
 TITLE_LINES = 20  # how far down a header may be
+PIECE = 1 << 16  # characters
+SURROGATE = re.compile("[\ud800-\udfff]")
+# Windows writes a mark. Without one, the zero bytes of a first Latin letter tell.
+_ENCODINGS = {
+    rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",
+    rb"\xff\xfe|\xfe\xff": "utf-16",
+    rb"[^\0]\0[^\0]\0": "utf-16-le",
+    rb"\0[^\0]\0[^\0]": "utf-16-be",
+}
 
 
-def read_text(path: Path) -> str:
-    data = path.read_bytes()
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+@contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    """A file's bytes, unzipped. Whatever goes wrong while they are read names the file."""
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        with path.open("rb") as file:
+            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def pieces(path: Path, file: Any, encoding: str | None = None, advice: str = "") -> Iterator[str]:
+    """The text, a piece at a time, with every line end as a line feed."""
+    head = file.peek(4)
+    encoding = encoding or next((name for mark, name in _ENCODINGS.items() if re.match(mark, head)), "utf-8")
+    try:
+        text = io.TextIOWrapper(file, codecs.lookup(encoding).name, "surrogateescape")
+    except LookupError:
+        raise InputError(f"unknown encoding {encoding!r}") from None
+    line = 1
+    while piece := text.read(PIECE):
+        if not piece.isascii() and (bad := SURROGATE.search(piece)):
+            line += piece.count("\n", 0, bad.start())
+            raise InputError(f"{path}, line {line}: not {encoding.upper()} text; save it as UTF-8{advice}")
+        line += piece.count("\n")
+        yield piece
+
+
+def lines(path: Path, text: Iterator[str]) -> Iterator[str]:
+    """Each with its line end. Files that were joined end to end have a byte-order mark on later lines too."""
+    begun: list[str] = []
+    number = 1
+    for piece in itertools.chain(text, "\n"):
+        *ended, rest = piece.split("\n")
+        for end in ended:
+            yield "".join([*begun, end, "\n"]).removeprefix("\ufeff")
+            begun, number = [], number + 1
+        begun.append(rest)
+        if sum(map(len, begun)) > MAX_ROW:
+            raise too_large(path, number)
+
+
+def too_large(path: Path, line: int) -> InputError:
+    return InputError(f"{path}, line {line}: the row is over the limit of {MAX_ROW:,} characters")
 
 
 def column_key(name: str) -> str:
@@ -29,20 +78,52 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip()).casefold()
 
 
-def delimited(path: Path, text: str, names: Collection[str]) -> Iterator[tuple[int, list[str]]]:
+def split_header(line: str, names: Collection[str], delimiters: str = DELIMITERS) -> tuple[str, list[str]]:
+    """The delimiter and the cells of a line that has one of `names`; else no cells."""
+    splits = [(delimiter, _cells(line, delimiter)) for delimiter in delimiters]
+    found = [split for split in splits if any(column_key(cell) in names for cell in split[1])]
+    return max(found, key=lambda split: len(split[1]), default=("", []))
+
+
+def delimited(
+    path: Path, text: Iterator[str], names: Collection[str], advice: str = ""
+) -> Iterator[tuple[int, list[str]]]:
     """The header, which is the first row with one of `names`, then each row that is not blank; with their lines."""
-    lines = text.split("\n", TITLE_LINES)
-    for start, line in enumerate(lines[:TITLE_LINES]):
-        headers = {
-            delimiter: next(csv.reader([line[:100_000]], delimiter=delimiter), []) for delimiter in DELIMITERS
-        }
-        found = [key for key, header in headers.items() if any(column_key(cell) in names for cell in header)]
-        if found:
-            delimiter = max(found, key=lambda key: len(headers[key]))
-            reader = csv.reader(io.StringIO("\n".join(lines[start:])), delimiter=delimiter, strict=True)
-            try:
-                yield from ((start + reader.line_num, row) for row in reader if any(map(str.strip, row)))
-            except csv.Error as error:
-                raise InputError(f"{path}, line {start + reader.line_num}: {error}") from None
-            return
-    raise InputError(f"{path} has no header with a column named {' or '.join(names)}")
+    source = lines(path, text)
+    above: list[str] = []
+    for line in itertools.islice(source, TITLE_LINES):
+        delimiter, header = split_header(line, names, "\t" * (".tsv" in path.name.lower()) + DELIMITERS)
+        # Right below a row as full as itself, it is data that happens to hold such a word.
+        if header and not (above and _filled(_cells(above[-1], delimiter)) >= _filled(header) > 1):
+            break
+        above.append(line)
+    else:
+        first = next(filter(str.strip, above), "").strip()
+        raise InputError(
+            f"{path} has no header with a column named {' or '.join(names)}; it begins {first!r:.120}{advice}"
+        )
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))  # the module has no limit for one reader
+    reader = csv.reader(source, delimiter=delimiter, strict=True, skipinitialspace=f"{delimiter} " in line)
+    keys = [column_key(cell) for cell in header]
+    start = number = len(above) + 1
+    yield number, header
+    try:
+        for row in reader:
+            repeated = len(row) == len(keys) and all(  # in files joined end to end
+                len(cell) < 200 and column_key(cell) == key for cell, key in zip(row, keys, strict=True)
+            )
+            if _filled(row) and not repeated:
+                yield number + 1, row
+            number = start + reader.line_num
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {number + 1}: a quoted cell is broken ({error}); write a quote inside one as two"
+        ) from None
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[:PIECE]], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _filled(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)

@@ -52,7 +52,11 @@ class Source:
         return digest.hexdigest()
 
     def prompt(self, row: int) -> Prompt:
-        cells = self._rows[row]
+        # Prompts that were read from a file know what to do when one is too long, and where it came from.
+        within = getattr(self._rows, "_within", None)
+        cells = within(row, self._context) if within else self._rows[row]
+        if within and cells.get("prompt_ids", ()) is None:
+            return Prompt(row, None, (), fault="skipped as too long")
         if not isinstance(cells, Mapping):
             cells = {"prompt_ids": cells}
         if "prompt_ids" not in cells:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tailrace.engines.simulated.simulation import Draw
 from tailrace.errors import InputError
-from tailrace.prompts.text import column_key, delimited, read_text
+from tailrace.prompts.text import column_key, delimited, opened, pieces
 from tailrace.runs import RunReader
 
 PROMPT_TOKENS = 200  # where a trace does not say
@@ -97,14 +97,13 @@ def read_trace(path: str | os.PathLike[str] | None) -> Trace:
 
 
 def _file_samples(path: Path) -> Iterator[tuple[str, int, int]]:
-    rows = delimited(path, read_text(path), ["response_tokens"])
+    with opened(path) as file:
+        rows = iter(list(delimited(path, pieces(path, file), ["response_tokens"])))
     header = [column_key(name) for name in next(rows)[1]]
     for name, least in (("prompt_id", 1), ("response_tokens", 1), ("prompt_tokens", 0)):
         if not least <= header.count(name) <= 1:
             raise InputError(f"{path} needs one column named {name}, and has {header.count(name)}")
     for line, row in rows:
-        if [column_key(cell) for cell in row] == header:  # files joined end to end
-            continue
         cells = dict(zip(header, map(str.strip, row), strict=False))
         if any(map(str.strip, row[len(header) :])):
             raise InputError(f"{path}, line {line}: {len(row)} cells under a header of {len(header)}")
