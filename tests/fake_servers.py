@@ -7,6 +7,7 @@ any sample must be, however often it was interrupted. Each step writes one event
 import asyncio
 import itertools
 import json
+import math
 import socket
 import threading
 import zlib
@@ -40,6 +41,10 @@ def draw(state, last, seed, mean):
 
 def advance(state, tokens):
     return zlib.crc32(bytes(token % 256 for token in tokens), state)
+
+
+def first_token(prompt, seed):
+    return draw(advance(zlib.crc32(ORIGIN.encode()), prompt), prompt[-1], seed, 0)[0]
 
 
 def response(prompt, first, budget, *, weights=ORIGIN, mean=16):
@@ -114,6 +119,7 @@ class Fake:
         self.weights, self.cached, self.paused = ORIGIN, ORIGIN, False
         self.running, self.peers, self.early = {}, set(), set()
         self.calls, self.suffered, self.latest, self.connections = {}, set(), None, 0
+        self.quota = math.inf  # requests past this many stall
         self._listener = None
 
     def __enter__(self):
@@ -201,6 +207,8 @@ class Fake:
         peer.sequence = self.running[name] = Sequence(
             name, peer, prompt, budget, seed, settings, state, [], []
         )
+        if self.calls[self.GENERATE] > self.quota:
+            peer.sequence.frozen = "stall"
         if name in self.early:
             self.abort([name])
         if not self._stepping:

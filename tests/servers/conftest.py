@@ -66,17 +66,19 @@ class Job:
     def until(self, ready):
         while not ready():
             assert not self.ended, self.wait()
-            time.sleep(0.005)
+            time.sleep(0.01)
 
     def shards(self):
         return sorted(self.out.glob("samples/[0-9]*.parquet"))
 
+    def prompt_ids(self, row):
+        return [tiny.START, *map(tiny.WORDS.index, f"user:row {row}\nassistant:")]
+
     def samples(self):
         """Each row of the folder by group and sample, after checking every token and logprob against its prompt."""
-        rows = [row for shard in self.shards() for row in pq.read_table(shard).to_pylist()]
+        rows = [row for shard in self.shards() for row in pq.ParquetFile(shard).read().to_pylist()]
         for row in rows:
-            text = "".join(tiny.WORDS[token] for token in row["prompt_ids"])
-            assert (text, row["row"]) == (f"<s>user:row {row['group']}\nassistant:", row["group"])
+            assert (row["prompt_ids"], row["row"]) == (self.prompt_ids(row["group"]), row["group"])
             tokens, logprobs = response(row["prompt_ids"], row["response_ids"][0], self.budget)
             assert (row["response_ids"], row["logprobs"]) == (tokens, logprobs)
             assert row["finish_reason"] == ("stop" if tokens[-1] == END else "length")

@@ -1,6 +1,7 @@
 """`tailrace rollout` as a process of its own, on fake servers."""
 
 import json
+import math
 import signal
 
 import pytest
@@ -11,8 +12,18 @@ import tailrace as tr
 
 @pytest.fixture
 def servers():
-    with FakeVLLM(max_sequences=16, step=0.001) as vllm, FakeSGLang(max_sequences=16, step=0.001) as sglang:
+    with FakeVLLM(max_sequences=32) as vllm, FakeSGLang(max_sequences=32) as sglang:
         yield vllm, sglang
+
+
+def start_and_stall(job, servers, *more):
+    """Return once the job is stuck about halfway, with the servers well again for later requests."""
+    for server in servers:
+        server.quota = server.calls.get(server.GENERATE, 0) + job.rows * job.n // (2 * len(servers))
+    job.start(*more)
+    job.until(lambda: all(one.calls.get(one.GENERATE, 0) >= one.quota + one.max_sequences for one in servers))
+    for server in servers:
+        server.quota = math.inf
 
 
 def contents(folder):
@@ -31,30 +42,28 @@ def test_both_kinds_share_a_job_and_a_second_run_has_nothing_to_do(job, servers)
 
 
 def test_logprobs_of_different_kinds_are_not_mixed(job, servers):
-    job.prepare(servers, 100)
+    job.prepare(servers, 24)
     status, _, errors = job.run("--temperature", 0.7)
     assert status == 2
     assert "after_temperature and raw" in errors
-    job.prepare(servers[:1], 100)
-    job.start("--temperature", 0.7)
-    job.until(job.shards)
-    job.wait(signal.SIGKILL)
+    job.prepare(servers[:1], 24)
+    start_and_stall(job, servers[:1], "--temperature", 0.7)
+    job.wait(signal.SIGINT)
     shards = job.shards()
-    job.prepare(servers[1:], 100)
+    job.prepare(servers[1:], 24)
     status, _, errors = job.run("--temperature", 0.7)
     assert (status, job.shards()) == (2, shards)
     assert "holds raw logprobs" in errors
 
 
 def test_ctrl_c_stops_the_servers_and_the_same_command_finishes(job, servers):
-    job.prepare(servers, 150)
-    job.start()
-    job.until(job.shards)
+    job.prepare(servers, 40)
+    start_and_stall(job, servers)
     status, _, errors = job.wait(signal.SIGINT)
     assert status == 130
     assert "Traceback" not in errors
     assert not any(server.running for server in servers)
-    assert 0 < len(job.samples()) < 600
+    assert 0 < len(job.samples()) < 160
     assert job.run()[0] == 0
     assert job.is_complete()
 
@@ -62,7 +71,7 @@ def test_ctrl_c_stops_the_servers_and_the_same_command_finishes(job, servers):
 @pytest.mark.parametrize("limit", [2_000, 20_000], ids=["in a shard", "in the journal"])
 def test_after_a_full_disk_the_same_command_finishes(job, servers, limit):
     """A limit on the size of files stands for the disk."""
-    job.prepare(servers, 120)
+    job.prepare(servers, 120 if limit == 20_000 else 16)
     status, _, errors = job.run(file_limit=limit)
     assert (status, errors.count("\n")) == (1, 1)
     assert "File too large" in errors
@@ -87,14 +96,13 @@ def test_a_folder_with_another_job_or_another_writer_is_left_alone(job, servers)
 
 
 def test_with_every_server_gone_it_stops_and_keeps_what_finished(job, servers):
-    job.prepare(servers, 150)
-    job.start("--patience", 1)
-    job.until(job.shards)
+    job.prepare(servers, 40)
+    start_and_stall(job, servers, "--patience", 2)
     for server in servers:
         server.die()
     status, _, errors = job.wait()
     assert status == 1
-    assert "no engine has served for 1 s" in errors
+    assert "no engine has served for 2 s" in errors
     kept = job.samples()
     assert kept
     status, _, errors = job.run()

@@ -12,8 +12,11 @@ import signal
 import sys
 
 import aiohttp  # noqa: F401
-import tailrace.cli.sampling
+import pandas  # noqa: F401
 from transformers import AutoConfig, AutoTokenizer, LlamaConfig  # noqa: F401
+
+import tailrace.cli.sampling
+import tailrace.runs.shards
 
 gc.freeze()  # or each fork would copy the whole heap as it exits
 for line in sys.stdin:
