@@ -5,7 +5,7 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 # `make bench-NAME` runs benchmarks/NAME.py. A benchmark joins the list of the environment that it needs.
 BENCH := bench-servers bench-pipeline bench-generation bench-collectives bench-policies bench-real_policies bench-overhead
-BENCH_WITH_PEERS := bench-plans bench-containers bench-store
+BENCH_WITH_PEERS := bench-plans bench-containers bench-store bench-prompts
 
 .PHONY: demo grpo test test-ray test-chaos test-vllm test-interop test-wheel lint bench $(BENCH) $(BENCH_WITH_PEERS)
 # Benchmarks would disturb each other's timings.
