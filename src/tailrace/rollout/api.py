@@ -250,14 +250,14 @@ class Rollout:
         """A block in which no engine has work, for changing weights your own way. It counts as a new version."""
         loop, driver = self._start()
         loop.run(driver.pause())
-        self._pauser, synced = get_ident(), loop.call(driver.pool.synced_by_user)
-        well = False
+        self._pauser, well = get_ident(), False
         try:
+            loop.call(driver.pool.begin_sync)
             yield
             well = True
         finally:
             self._pauser = None
-            loop.post(lambda: synced(well))
+            loop.post(lambda: driver.pool.end_sync(well))
             loop.post(driver.resume)
 
     def add_engine(self, engine: Engine) -> int:

@@ -21,6 +21,7 @@ from tailrace.errors import EngineError, InputError, describe
 from tailrace.rollout.engine import Engine, Request, Sampling, Specs
 from tailrace.rollout.records import Slot
 from tailrace.rollout.scheduler import Scheduler
+from tailrace.rollout.weights import Weights
 
 log = logging.getLogger("tailrace")
 
@@ -29,11 +30,6 @@ FIRST_REST = 1 / 1200  # of `patience`; it doubles with each fault, up to LONGES
 LONGEST_REST = 1 / 4
 LOADING = 10  # times `patience`, for an engine that returns to start or to load weights
 CRAWL = 20  # times slower for each sample than the others; a full engine is about 5 times slower than an empty one
-
-
-@dataclass(eq=False, frozen=True)
-class Weights:
-    folder: Path | None = None  # None for those that engines start with, and for those synced by the user
 
 
 @dataclass(eq=False)
@@ -64,6 +60,7 @@ class Pool:
         self._promised = promised
         self._first = self._weights = Weights()
         self._new_weights = asyncio.Event()
+        self._syncing: set[Member] | None = None  # in a `paused` block, those that have run throughout
         self._opened: dict[int, Engine] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._alarm: asyncio.TimerHandle | None = None
@@ -94,12 +91,14 @@ class Pool:
         self._opened[id(engine)] = engine
         try:
             specs, weights = self._fitting(await engine.start(**place)), self._weights
-            if weights.folder:
-                await engine.load_weights(weights.folder)
+            held = self._first
+            if weights.folder and not weights.changed():
+                await self._read(engine, weights.folder)
+                held = Weights() if weights.changed() else weights
         except BaseException:
             await self._opened.pop(id(engine)).close()
             raise
-        return self._enlist(engine, specs, place, weights if weights.folder else self._first).slot.index
+        return self._enlist(engine, specs, place, held).slot.index
 
     def retire(self, engine: Engine) -> Member:
         """Take an engine's work away for good. `release` closes it."""
@@ -159,25 +158,21 @@ class Pool:
         finally:
             for load in loads:
                 load.cancel()
-            self.adopt(self._weights if refused else weights)
+            self._adopt(self._weights if refused else weights)
 
-    def synced_by_user(self) -> Callable[[bool], None]:
-        """Call this as a pause begins, and its result with whether it ended well.
+    def begin_sync(self) -> None:
+        """The user has the engines, which are idle, until `end_sync`."""
+        self._syncing = {member for member in self.present if member.weights is not None}
 
-        Only engines that ran throughout were synced. After a failure, none is known to be.
-        """
-        before = {member: member.weights for member in self.present if member.weights is not None}
+    def end_sync(self, well: bool) -> None:
+        """Only engines that ran throughout were synced. After a failure, none is known to be."""
+        weights = Weights()
+        for member in self._syncing or ():
+            member.weights = weights if well else Weights()
+        self._syncing = None
+        self._adopt(weights)
 
-        def ended(well: bool) -> None:
-            weights = Weights()
-            for member, held in before.items():
-                if member.weights is held:
-                    member.weights = weights if well else Weights()
-            self.adopt(weights)
-
-        return ended
-
-    def adopt(self, weights: Weights) -> None:
+    def _adopt(self, weights: Weights) -> None:
         self.version += weights is not self._weights
         self._weights = weights
         self._new_weights.set()
@@ -185,6 +180,7 @@ class Pool:
         for member in self.present:
             if member.weights is not weights or not member.slot.up:
                 self.fault(member, member.fault or "it lacks the current weights", evict=True)
+        self._set_alarm()  # there may be no engine left
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
         """A task that `close` ends."""
@@ -232,9 +228,12 @@ class Pool:
         self._scheduler.set_up(member.slot, False)
         if evict:
             self._scheduler.evict(member.slot)
+        self._set_alarm()
+        self._changed()
+
+    def _set_alarm(self) -> None:
         if not self._alarm and not self._scheduler.serving:
             self._alarm = asyncio.get_running_loop().call_later(self._patience, self._give_up)
-        self._changed()
 
     def _calm(self) -> None:
         if self._alarm:
@@ -248,15 +247,34 @@ class Pool:
 
     async def _load(self, member: Member, weights: Weights) -> None:
         assert weights.folder is not None
-        held, member.weights = member.weights, None
+        held = member.weights
+        self._forget_weights(member)
         try:
-            await member.engine.load_weights(weights.folder)
+            await self._read(member.engine, weights.folder)
             member.weights = weights
         except Exception as error:
             member.fault = f"it did not load {weights.folder}: {describe(error)}"
             if isinstance(error, InputError):  # a refusal changes nothing
                 member.weights = held
             raise
+
+    async def _read(self, engine: Engine, folder: Path) -> None:
+        try:
+            async with asyncio.timeout(LOADING * self._patience) as deadline:
+                await engine.load_weights(folder)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise EngineError(f"{engine!r} gave no answer within {LOADING * self._patience:g} s") from None
+
+    def _forget_weights(self, member: Member) -> None:
+        member.weights = None
+        if self._syncing:
+            self._syncing.discard(member)
+
+    async def _next_weights(self) -> None:
+        self._new_weights.clear()
+        await self._new_weights.wait()
 
     async def _watch(self, member: Member) -> None:
         """Notice an engine that is dead, silent or crawling. Time without work does not count against it."""
@@ -297,6 +315,8 @@ class Pool:
         while True:
             await asyncio.sleep(self._patience * min(FIRST_REST * 2 ** min(member.strikes, 20), LONGEST_REST))
             member.strikes += 1
+            while self._syncing is not None:  # a start, a load or a probe would cross the user's own sync
+                await self._next_weights()
             try:
                 await self._prepare(member)
                 async with asyncio.timeout(self._patience):
@@ -315,7 +335,7 @@ class Pool:
             async with asyncio.timeout(self._patience):
                 await member.engine.check()
         except Exception:
-            member.weights = None
+            self._forget_weights(member)
         if member.weights is not self._weights:
             self._take_out(member, member.fault, evict=True)
         if member.weights is None:
@@ -326,13 +346,15 @@ class Pool:
             # A server may have outlived its client, so only a start before any update tells what it holds.
             member.weights = self._first if self._weights is self._first else Weights()
         while member.weights is not self._weights:
-            if self._weights.folder:
-                async with asyncio.timeout(LOADING * self._patience):
-                    await self._load(member, self._weights)
+            weights = self._weights
+            if weights.folder and not weights.changed():
+                await self._load(member, weights)
+                if weights.changed():  # while it was being read
+                    member.weights = Weights()
             else:
-                member.fault = "it waits for the next update of the weights"
-                self._new_weights.clear()
-                await self._new_weights.wait()
+                why = f", since {weights.folder} has changed" if weights.folder else ""
+                member.fault = f"it waits for the next update of the weights{why}"
+                await self._next_weights()
 
     async def _probe(self, engine: Engine) -> None:
         request = Request(id=self.request_id(), tokens=(0,), budget=1)
