@@ -216,3 +216,32 @@ def test_after_a_sync_that_raised_nothing_is_generated_until_one_succeeds():
             rollout.generate(PROMPTS)
         rollout.update_weights("good")
         assert len(rollout.generate(PROMPTS)) == 12
+
+
+def test_a_replacement_takes_the_place_that_is_free():
+    class Placed(Virtual):
+        async def start(self, **place):
+            self.place = place
+            return await super().start()
+
+    engines = [Placed() for _ in range(4)]
+    with tr.Rollout(engines[:2]) as rollout:
+        rollout.remove_engine(engines[0])
+        rollout.add_engine(engines[2])
+        rollout.add_engine(engines[3])
+    assert [engine.place for engine in engines[2:]] == [{"index": 0, "count": 2}, {"index": 2, "count": 3}]
+
+
+def test_a_newcomer_with_a_smaller_vocabulary_is_refused():
+    with tr.Rollout([Virtual(vocabulary=1000)]) as rollout, pytest.raises(tr.InputError, match="of 500"):
+        rollout.add_engine(Virtual(vocabulary=500))
+
+
+def test_an_engine_that_raises_a_cancellation_of_its_own_has_failed():
+    def fault(request):
+        if request.tokens[0] == 105:
+            raise asyncio.CancelledError
+
+    with tr.Rollout([Virtual(fault=fault)]) as rollout:
+        assert len(rollout.generate(PROMPTS, on_error="skip", timeout=10)) == 11
+    assert "8 attempts failed" in rollout.failures[5]

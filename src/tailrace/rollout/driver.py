@@ -203,7 +203,10 @@ class Driver:
             raise EngineError("its stream ended before the sample finished")
         except InputError as error:
             self._scheduler.judge(sample.group, "failed", f"engine {slot.index}: {error}")
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
+            # One that we did not ask for is the engine's fault, or the sample would be tried without end.
+            if isinstance(error, asyncio.CancelledError) and self._running[sample].cancelling():
+                raise
             if sample.finish_reason is None:
                 self._scheduler.fault(sample, f"engine {slot.index}: {describe(error)}")
             self.pool.fault(member, describe(error))

@@ -61,7 +61,7 @@ class Pool:
         self._first = self._weights = Weights()
         self._new_weights = asyncio.Event()
         self._syncing: set[Member] | None = None  # in a `paused` block, those that have run throughout
-        self._opened: dict[int, Engine] = {}
+        self._opened: dict[int, tuple[Engine, int]] = {}  # by id, with the `index` of its start
         self._tasks: set[asyncio.Task[Any]] = set()
         self._alarm: asyncio.TimerHandle | None = None
         self._attempts = itertools.count(secrets.randbits(62))  # servers may have other clients
@@ -74,7 +74,7 @@ class Pool:
         kinds = Counter(map(type, engines))
         indices = {kind: itertools.count() for kind in kinds}
         places = [{"index": next(indices[type(one)]), "count": kinds[type(one)]} for one in engines]
-        self._opened = {id(engine): engine for engine in engines}
+        self._opened = {id(one): (one, place["index"]) for one, place in zip(engines, places, strict=True)}
         starts = (self.spawn(engine.start(**place)) for engine, place in zip(engines, places, strict=True))
         specs = await asyncio.gather(*starts)
         # The smallest, so that no sample depends on where it runs.
@@ -86,9 +86,10 @@ class Pool:
     async def add(self, engine: Engine) -> int:
         if id(engine) in self._opened:
             raise InputError(f"{engine!r} is already in the pool")
-        index = sum(type(other) is type(engine) for other in self._opened.values())
-        place = {"index": index, "count": index + 1}
-        self._opened[id(engine)] = engine
+        # The lowest that is free, since an index stands for a GPU.
+        taken = {index for other, index in self._opened.values() if type(other) is type(engine)}
+        place = {"index": min(set(range(len(taken) + 1)) - taken), "count": len(taken) + 1}
+        self._opened[id(engine)] = engine, place["index"]
         try:
             specs, weights = self._fitting(await engine.start(**place)), self._weights
             held = self._first
@@ -96,7 +97,8 @@ class Pool:
                 await self._read(engine, weights.folder)
                 held = Weights() if weights.changed() else weights
         except BaseException:
-            await self._opened.pop(id(engine)).close()
+            del self._opened[id(engine)]
+            await engine.close()
             raise
         return self._enlist(engine, specs, place, held).slot.index
 
@@ -114,7 +116,8 @@ class Pool:
 
     async def release(self, member: Member) -> None:
         await asyncio.gather(*filter(None, (member.mending, member.watching)), return_exceptions=True)
-        await self._opened.pop(id(member.engine)).close()
+        del self._opened[id(member.engine)]
+        await member.engine.close()
 
     @property
     def present(self) -> list[Member]:
@@ -194,15 +197,16 @@ class Pool:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        await asyncio.gather(*(engine.close() for engine in self._opened.values()), return_exceptions=True)
+        await asyncio.gather(*(engine.close() for engine, _ in self._opened.values()), return_exceptions=True)
 
     def _fitting(self, specs: Specs) -> Specs:
         """Refuse a newcomer that would change what the calls under way return."""
         for sampling, meaning in self._promised():
             if (own := specs.meaning(sampling)) != meaning:
                 raise InputError(f"its logprobs are {own}, and those of the batches under way are {meaning}")
-        if specs.context and self.context and specs.context < self.context:
-            raise InputError(f"its context of {specs.context} is below the pool's {self.context}")
+        for name in ("context", "vocabulary"):
+            if (size := getattr(specs, name)) and size < (least := getattr(self, name) or 0):
+                raise InputError(f"its {name} of {size} is below the pool's {least}")
         return specs
 
     def _enlist(
