@@ -81,3 +81,31 @@ def test_another_job_is_refused():
         ]:
             with pytest.raises(tr.FormatError, match=message):
                 again.load_state_dict(state | change)
+
+
+def test_a_state_saved_after_a_stream_gave_up_loses_no_prompt():
+    def score(group):
+        if group["row"][0] == 3:
+            raise ConnectionError("the judge is down")
+        return [0, 1]
+
+    options = {"groups": 2, "shuffle": False, "max_failed": 0}
+    with rollout() as first:
+        stream = first.stream(PROMPTS, score=score, **options)
+        assert next(stream)["row"][::2] == [0, 1]
+        with pytest.raises(tr.RolloutError, match="the judge is down"):
+            next(stream)
+        with pytest.raises(tr.RolloutError, match="closed"):
+            next(stream)
+        state = first.state_dict()
+    with rollout() as again:
+        again.load_state_dict(state)
+        assert tr.Batch.concat(again.stream(PROMPTS, **options))["row"][::2] == [2, 3, 4, 5, 6, 7]
+
+
+def test_the_state_can_be_saved_after_closing():
+    with rollout() as first:
+        next(first.stream(PROMPTS, groups=2))
+        first.update_weights("anywhere")
+        state = first.state_dict()
+    assert first.state_dict() == state

@@ -276,7 +276,7 @@ class Rollout:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON. Every batch that was yielded counts as trained on; all else will be issued again."""
-        loop, driver = self._start()
+        loop, driver = self._started or self._start()
         at = self._resume
         if at is None and (call := self._streaming):
             taken = call.taken
@@ -288,7 +288,7 @@ class Rollout:
                 batches=taken.number + 1,
                 counts={state: count for state, count in taken.counts.items() if state != "pending"},
             )
-        weights = loop.call(lambda: driver.pool.version)
+        weights = driver.pool.version if self._closed else loop.call(lambda: driver.pool.version)
         state = State(seed=self._seed, n=self._n, weights=weights, generated=self._generated, stream=at)
         return dict(msgspec.to_builtins(state))
 
@@ -327,6 +327,8 @@ class Rollout:
             self.metrics = self.metrics | {key: metrics[key] for key in metrics if key.startswith("prompts/")}
         # Last, so that Ctrl-C in the slow parts above loses no batch.
         call.ready.popleft()
+        if delivery.error:  # the groups since the last batch were never yielded, so a resumed run needs them
+            return batch, delivery
         # Without its groups, whose tokens would stay in memory. The end of the data is no batch.
         call.taken, call.since = (
             replace(delivery, groups=[], number=delivery.number - (not delivery.groups)),
