@@ -1,6 +1,6 @@
 """How busy the engines are. A shell supplies the time, real or virtual."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from tailrace.rollout.job import Delivery
 from tailrace.rollout.records import Slot
 
-HISTORY = 200_000  # changes of load kept for a report that nobody may come for
+HISTORY = 200_000  # changes of load kept for a report; more are thinned out
 
 # Dense bfloat16 TFLOP/s from the makers' data sheets. The first name found in a device's name counts.
 PEAK_TFLOPS = {
@@ -49,7 +49,7 @@ class Meter:
         self._slots, self._peak, self._began = slots, peak, now
         self._idle = dict.fromkeys(slots, 0.0)
         self._idle_since = dict.fromkeys(slots, now)
-        self._loads: deque[tuple[float, int, int]] = deque(maxlen=HISTORY)
+        self._loads: list[tuple[float, int, int]] = []
 
     def observe(self, slot: Slot, now: float) -> None:
         """A slot is new or removed, or its running samples have changed."""
@@ -57,6 +57,8 @@ class Meter:
         if not slot.running and not slot.removed:
             self._idle_since[slot] = now
         self._loads.append((now - self._began, slot.index, len(slot.running)))
+        if len(self._loads) > HISTORY:
+            self._thin()
 
     def read(self, now: float) -> Reading:
         idle = [self._idle.get(slot, 0.0) + now - self._idle_since.get(slot, now) for slot in self._slots]
@@ -64,8 +66,7 @@ class Meter:
 
     def take_loads(self) -> list[tuple[float, int, int]]:
         """(time, engine, running samples) at each change since the last call."""
-        loads = list(self._loads)
-        self._loads.clear()
+        loads, self._loads = self._loads, []
         return loads
 
     def metrics(self, delivery: Delivery, before: Reading, after: Reading) -> dict[str, float]:
@@ -107,3 +108,10 @@ class Meter:
         if peaks and all(flops) and all(peaks):
             metrics["mfu"] = float(generated @ flops) * per_second / sum(peaks)
         return metrics
+
+    def _thin(self) -> None:
+        """Halve the changes, or better: keep each engine's last in each of some equal spans of time."""
+        first, spans = self._loads[0][0], max(HISTORY // 2 // len(self._slots), 1)
+        span = (self._loads[-1][0] - first) / spans or 1.0
+        last = {(load[1], (load[0] - first) // span): load for load in self._loads}
+        self._loads = sorted(last.values(), key=lambda load: load[0])
