@@ -76,6 +76,7 @@ TEXTS = {
     "p.tsv": delimited(ROWS, "\t"),
     "spreadsheet.txt": "March\n" + delimited(ROWS, "\t"),
     "p.txt": "\n \n".join(LINES) + " \n",
+    "strings.txt": json.dumps(LINES),
     "header.txt": "\n".join(["Prompt", *LINES]),
 }
 SAVINGS = {
@@ -92,7 +93,9 @@ SAVINGS = {
 @pytest.mark.parametrize("saving", SAVINGS)
 @pytest.mark.parametrize("name", TEXTS)
 def test_every_layout_reads_the_same_however_it_was_saved(read, name, saving):
-    expected = [{"prompt": line} for line in LINES] if name in ("p.txt", "header.txt") else ROWS
+    expected = (
+        [{"prompt": line} for line in LINES] if name in ("p.txt", "header.txt", "strings.txt") else ROWS
+    )
     assert list(read(name + ".gz" * (saving == "gzip"), SAVINGS[saving](TEXTS[name]))) == expected
 
 

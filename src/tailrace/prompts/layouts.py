@@ -31,7 +31,7 @@ def named_layout(path: Path) -> str | None:
 def guess_layout(path: Path, head: str, names: Collection[str]) -> str:
     """By the file's name, except where its beginning leaves no doubt."""
     named, head = named_layout(path), head.lstrip("\ufeff \t\n")
-    if named == "json" or re.match(r'(\[\s*)*\{\s*"', head) or (named is None and head.startswith("[")):
+    if named == "json" or re.match(r'([\[{]\s*){1,3}"', head) or (named is None and head.startswith("[")):
         return "json"
     if named == "csv":
         return named
