@@ -140,3 +140,14 @@ def test_json_cells_of_every_kind_reach_the_score_and_the_output(tmp_path):
     for batches in through_a_run(tmp_path / "p.json"):
         assert [repr(batch["x"][0]) for batch in batches] == list(map(repr, cells))
         assert {batch["prompt_group"][0] for batch in batches} == {"theirs"}
+
+
+def test_any_number_of_prompts_may_be_skipped():
+    rows = [{"prompt": [3] * (8 if row % 400 else 1), "row": row} for row in range(1000)]
+    prompts = tr.read_prompts(rows, too_long="skip")
+    with rollout() as source:
+        assert list(source.generate(prompts)["row"][::2]) == [0, 400, 800]
+        assert [batch["row"][0] for batch in source.stream(prompts, groups=1, shuffle=False)] == [0, 400, 800]
+        assert (source.metrics["prompts/filtered"], source.failures) == (997, {})
+        with pytest.raises(tr.RolloutError, match="skipped"):
+            next(source.stream(prompts[1:400], groups=1, epochs=None))

@@ -107,7 +107,7 @@ class Job:
         self._verdicts[verdict] += 1
         group.verdict = verdict
         self._unswept += 1
-        if verdict != "failed":  # failures are rare, and get no spares
+        if verdict != "failed" and not group.prompt.skipped:  # these get no spares
             fade = 1 - 1 / MEMORY
             self._judged = self._judged * fade + 1
             self._kept = self._kept * fade + (verdict == "kept")
@@ -148,9 +148,9 @@ class Job:
             self._streak = 0
         elif group.verdict == "filtered":
             self._counts["filtered"] += 1
-            self._streak += 1
+            self._streak += self.total is None or not group.prompt.skipped  # only an endless job could hang
             if self._streak > self.max_filtered:
-                return f"{self._streak} groups in a row did not pass `keep`, which is over max_filtered"
+                return f"{self._streak} groups in a row were skipped or did not pass `keep`, which is over max_filtered"
         else:
             self._counts["failed"] += 1
             self._failures[group.number] = group.reason

@@ -17,6 +17,7 @@ class Prompt:
     tokens: Sequence[int]
     cells: Mapping[str, Any] = field(default_factory=dict)
     fault: str | None = None  # why it cannot be served
+    skipped: bool = False  # it is filtered without being sampled
 
 
 @dataclass(eq=False, slots=True)

@@ -163,6 +163,8 @@ class Scheduler:
         for group in groups:
             if group.prompt.fault:
                 self.judge(group, "failed", group.prompt.fault)
+            elif group.prompt.skipped:
+                self.judge(group, "filtered")
         if groups := [group for group in groups if group.verdict is None]:
             self._policy.put(groups)
 

@@ -56,7 +56,7 @@ class Source:
         within = getattr(self._rows, "_within", None)
         cells = within(row, self._context) if within else self._rows[row]
         if within and cells.get("prompt_ids", ()) is None:
-            return Prompt(row, None, (), fault="skipped as too long")
+            return Prompt(row, None, (), skipped=True)
         if not isinstance(cells, Mapping):
             cells = {"prompt_ids": cells}
         if "prompt_ids" not in cells:
