@@ -7,6 +7,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from tailrace.prompts.reader import PROMPT_COLUMNS
+from tailrace.prompts.text import column_key
 from tailrace.runs.journal import Entry
 from tailrace.runs.reader import RunReader
 from tailrace.runs.report.text import cut
@@ -98,7 +99,9 @@ def _group(table: Any, batch: int, why: str) -> Group:
     table = table.take(rows)
     columns = {name: _cells(table, name, len(rows)) for name in table.column_names if name not in _PER_TOKEN}
     columns = {name: cells for name, cells in columns.items() if any(cell is not None for cell in cells)}
-    prompt_column = next((name for name in PROMPT_COLUMNS if name in columns), None)
+    prompt_column = next(
+        (name for key in PROMPT_COLUMNS for name in columns if column_key(name) == key), None
+    )
     prompt = _prompt(columns.pop(prompt_column)[0]) if prompt_column else _ids(table, "prompt_ids", 0)
     names = [name for name in columns if name not in _NOT_FIELDS][:MAX_FIELDS]
     fields = {name: [cut(cell) for cell in columns[name]] for name in names}
