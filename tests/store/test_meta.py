@@ -21,6 +21,7 @@ def store():
         lambda x: x.take([1, 1, 2]).take([2, 1, 1]).split([1, 2])[1],
         lambda x: x.split([0, 7, 13])[0],
         lambda x: x.select("tokens").with_info({"a": 2}, b=3),
+        lambda x: x.with_info(b=2).drop_info("a"),
         lambda x: x.select("number").join(x.take(range(19, -1, -1)).select("tokens").with_info(c=1)),
         lambda x: type(x).concat([x.take([3, 3]), x.take([]).select(), x.take([0])]),
         lambda x: x.cut(tr.plan(rows(20)["tokens"].lengths, ranks=3, max_tokens=9))[2][1],
@@ -46,6 +47,7 @@ def test_what_does_not_fit_together_is_refused(store):
         (lambda: tr.BatchMeta.concat([meta, meta]), "unique"),
         (lambda: tr.BatchMeta.concat([]), "one or more"),
         (lambda: meta.lengths("number"), "not ragged"),
+        (lambda: meta.cut(2), "what tailrace.plan returns"),
     ]:
         with pytest.raises(tr.InputError, match=text):
             call()

@@ -36,6 +36,12 @@ def test_any_rows_and_columns_come_back_in_the_order_asked(store, sizes):
     assert found.with_info(step=3).equals(batch.take([3, 0]).select("text", "pairs"))
 
 
+def test_a_batch_without_rows_keeps_its_types(store):
+    batch = every_kind()[:0]
+    batch = batch.rename({name: f"unseen {name}" for name in batch.columns})
+    assert store.get(store.put(batch)).equals(batch)
+
+
 def test_many_rows_of_many_puts_in_a_random_order(store):
     batch = rows(3000, length=50).with_columns(text=[f"n{n % 100}" for n in range(3000)])
     meta = tr.BatchMeta.concat(store.put(part) for part in batch.split([1000, 1, 1999]))
@@ -119,7 +125,8 @@ def test_bad_input_is_named_and_stores_nothing(store):
         (lambda: store.put(rows(1), timeout=-1), "timeout"),
         (lambda: store.get(meta, "tokens"), "list of names"),
         (lambda: store.get(meta, partition="eval"), "partition 'train'"),
-        (lambda: store.update(meta, rows(2)), "same ids"),
+        (lambda: store.update(meta, rows(2)), "same ids.* only one of them has 'r1'"),
+        (lambda: store.update(meta, tr.Batch({"score": [1]})), "ids=meta.ids"),
         (lambda: store.update(meta.take([0, 0]), rows(1).take([0, 0])), "copies"),
         (lambda: claimed(store), "needs rows"),
         (lambda: claimed(store, rows=0), "rows must"),
@@ -260,6 +267,16 @@ def test_ranks_get_balanced_steps_of_the_same_claims(store):
         assert steps[0].info == steps[1].info == steps[2].info
     assert sorted(n for steps in ranks for step in steps for n in step["number"].tolist()) == list(range(101))
     assert task(store, "t")["acknowledged"] == 101
+
+
+def test_a_datasets_wrong_options_cost_its_rows_nothing(store):
+    store.put(rows(3, length=[2, 9, 3]))
+    store.seal()
+    mistakes = {"'number' is not ragged": {"by": "number"}, "row 'r1' has 9 tokens": {"max_tokens": 8}}
+    for text, options in [*mistakes.items()] * 2:
+        with pytest.raises(tr.InputError, match=text):
+            list(store.dataset("t", columns=["tokens"], rows=3, **options))
+    assert [len(step) for step in store.dataset("t", columns=["tokens"], rows=3)] == [3]
 
 
 def test_when_a_rank_stops_all_start_again_in_step(store):

@@ -108,7 +108,15 @@ class Store:
         partition, _, stored = self._rows(meta, None)
         if meta._sources is not None and meta.ids != stored:
             raise InputError("copies that take() made are no rows of the store: put() them as new rows")
-        order = slice(None) if _batch(batch).ids == meta.ids else batch.ids.rows_of(meta.ids)
+        ids = _batch(batch).ids
+        try:
+            order = slice(None) if ids == meta.ids else ids.rows_of(meta.ids)
+        except InputError:
+            odd = m.some(sorted(set(ids) ^ set(meta.ids)))
+            raise InputError(
+                f"update needs a batch with the same ids as the meta, but only one of them has {odd}: "
+                "give the Batch ids=meta.ids"
+            ) from None
         written = self._write(batch, partition, None, add=False)
         lengths = {name: None if own is None else own[order] for name, own in written.items()}
         return meta._with(meta._lengths | lengths, meta.info | batch.info)
@@ -217,6 +225,13 @@ class Store:
         if partition not in (None, rows.partition):
             raise InputError(f"these rows are in partition {rows.partition!r}, not {partition!r}")
         return rows.partition, rows.ids, list(Ids(rows._stored))
+
+    def _reader(self, meta: BatchMeta, columns: list[str] | None) -> Callable[[list[str] | None], Batch]:
+        """A `get` that can be repeated, for all or some of its columns, whatever has been written since."""
+        partition, ids, stored = self._rows(meta, None)
+        found, payloads = self._ask(m.Get(partition, stored, meta.columns if columns is None else columns))
+        fixed = [None if payload is None else memoryview(payload).toreadonly() for payload in payloads]
+        return lambda only: Batch._new(chunks.gather(found, ids, fixed, only), ids, meta.info)
 
     def _write(self, batch: Batch, partition: str, deadline: float | None, *, add: bool) -> dict[str, Any]:
         """Returns the lengths of the columns."""

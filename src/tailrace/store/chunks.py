@@ -194,14 +194,17 @@ def _run(rows: Ints, total: int) -> slice | None:
     return slice(first, last + 1) if is_run else None
 
 
-def gather(found: m.Found, ids: Ids, payloads: Sequence[Any]) -> dict[str, Column]:
-    """The columns of a get."""
+def gather(
+    found: m.Found, ids: Ids, payloads: Sequence[Any], only: Sequence[str] | None = None
+) -> dict[str, Column]:
+    """The columns of a get, or those of them that are in `only`."""
+    numbers = {name: number for number, name in enumerate(found.columns) if only is None or name in only}
     if not len(ids):
-        return {name: _empty(kind) for name, kind in found.columns.items()}
+        return {name: _empty(found.columns[name]) for name in numbers}
     places = m.ints(found.places, len(ids), len(found.columns), 2)
     chunks = _open(found, ids, places, payloads)
     result: dict[str, Column] = {}
-    for number, name in enumerate(found.columns):
+    for name, number in numbers.items():
         positions = places[:, number, POSITION]
         with cells.reading(f"column {name!r} from the store"):
             if len(chunks) == 1:

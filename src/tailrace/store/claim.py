@@ -20,8 +20,11 @@ if TYPE_CHECKING:
 class Claim:
     """Entering waits for the rows. Leaving acknowledges them, or after an exception gives them back."""
 
-    def __init__(self, store: "Store", request: m.Claim, timeout: float | None) -> None:
-        self._store, self._request, self._timeout = store, request, timeout
+    def __init__(
+        self, store: "Store", request: m.Claim, timeout: float | None, free: tuple[type[Exception], ...] = ()
+    ) -> None:
+        """The errors in `free` cost the rows no attempt."""
+        self._store, self._request, self._timeout, self._free = store, request, timeout, free
         self._session: Session | None = None
         self._cancelled = threading.Event()
 
@@ -47,9 +50,10 @@ class Claim:
                 session.ask(m.Finish(True))
                 return
             # An interrupt or a cancellation is no fault of the rows, and costs them no attempt.
+            charged = isinstance(error, Exception) and not isinstance(error, self._free)
             text = f"{type(error).__name__}: {error}"[:1000].encode(errors="replace").decode()
             with contextlib.suppress(StoreError):  # the caller's own error matters more
-                session.ask(m.Finish(False, text if isinstance(error, Exception) else None))
+                session.ask(m.Finish(False, text if charged else None))
 
     async def __aenter__(self) -> BatchMeta:
         # A thread of its own: waiting claims must not fill the pool that the puts they wait for need.

@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import msgspec
+import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from tailrace.balance import plan
+from tailrace.balance import Plan, plan
 from tailrace.batch import Batch
-from tailrace.errors import ExhaustedError
+from tailrace.errors import ExhaustedError, InputError
 from tailrace.store import messages as m
 from tailrace.store.claim import Claim
+from tailrace.store.meta import BatchMeta
 
 if TYPE_CHECKING:
     from tailrace.store.api import Store
@@ -33,11 +35,17 @@ class Dataset(IterableDataset[Batch]):
         )
         while True:
             try:
-                with Claim(self._store, request, self._timeout) as meta:
-                    lengths = sum(map(meta.lengths, request.by))
-                    planned = plan(lengths, ranks=seat.ranks, max_tokens=self._max_tokens)
+                # A wrong `by` or `max_tokens` must not fail the rows that happened to come first.
+                with Claim(self._store, request, self._timeout, free=(InputError,)) as meta:
+                    planned = self._plan(meta)
                     for step, part in enumerate(meta.cut(planned, seat.rank)):
                         batch = self._store.get(part, request.columns)
                         yield batch.with_info(step=step, steps=planned.steps)
             except ExhaustedError:
                 return
+
+    def _plan(self, meta: BatchMeta) -> Plan:
+        lengths, cap = np.sum([meta.lengths(name) for name in self._request.by], axis=0), self._max_tokens
+        if cap and lengths[row := int(lengths.argmax())] > cap:  # `plan` knows only a row's number
+            raise InputError(f"row {meta.ids[row]!r} has {lengths[row]} tokens, more than max_tokens={cap}")
+        return plan(lengths, ranks=self._seat.ranks, max_tokens=cap)

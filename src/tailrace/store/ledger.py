@@ -47,6 +47,7 @@ class Ledger:
         self.claims: dict[Hashable, tuple[Partition, Task, Holding]] = {}
         self._sparse: dict[int, None] = {}
         self._last_chunk = 0
+        self._last_kinds: dict[str, m.Kind] = {}  # for a get of no rows, where the partition has none either
 
     def handle(self, request: m.Request, payloads: Sequence[Any] = (), owner: Hashable = None) -> Answer:
         """`owner` is the sender, who has one claim at most."""
@@ -110,6 +111,7 @@ class Ledger:
             table.find(new)
         if new and (waiting := self._room(partition, new, size)):
             return waiting, ()
+        self._last_kinds.update(put.columns)
         if not payloads or not ids:
             return _DONE
 
@@ -206,8 +208,13 @@ class Ledger:
 
     def _found(self, table: Table, ids: list[str], columns: list[str], places: Ints) -> Answer:
         numbers = sorted(set(places[..., CHUNK].ravel().tolist()) - {0})
-        found = m.Found(table.name, ids, _kinds(table, columns), places[..., :LENGTH].tobytes(), numbers)
+        found = m.Found(table.name, ids, self._kinds(table, columns), places[..., :LENGTH].tobytes(), numbers)
         return found, [self.chunks[number].payload for number in numbers]
+
+    def _kinds(self, table: Table, columns: list[str]) -> dict[str, m.Kind]:
+        return {
+            name: table.kinds.get(name) or self._last_kinds.get(name, m.Kind("cells")) for name in columns
+        }
 
     def _free(self, partition: Partition, slots: list[int]) -> None:
         if slots:
@@ -246,7 +253,8 @@ class Ledger:
             if not slots or not (full or last):
                 return m.Waiting(_wanted(claim, task))
             lengths = table.read(slots, columns)[..., LENGTH].tobytes()
-            holding = task.hold(slots, m.Granted(table.named(slots), _kinds(table, columns), lengths), seat)
+            granted = m.Granted(table.named(slots), self._kinds(table, columns), lengths)
+            holding = task.hold(slots, granted, seat)
         holding.joined.add(seat.rank if seat else 0)
         self.claims[owner] = partition, task, holding
         return holding.granted
@@ -321,10 +329,6 @@ class Ledger:
         for name, task in tasks.items():
             task.resume(state.tasks[name])
         partition.tasks, partition.declared, partition.sealed = tasks, state.declared, state.sealed
-
-
-def _kinds(table: Table, columns: list[str]) -> dict[str, m.Kind]:
-    return {name: table.kinds.get(name) or m.Kind("cells") for name in columns}
 
 
 def _lane(task: Task, seat: m.Seat | None) -> list[Holding]:

@@ -87,9 +87,9 @@ class BatchMeta:
     @overload
     def cut(self, plan: "Plan", rank: int) -> list["BatchMeta"]: ...
     def cut(self, plan: "Plan", rank: int | None = None) -> list[list["BatchMeta"]] | list["BatchMeta"]:
+        steps = plans.steps(plan, rank)
         if len(plan.order) != len(self):
             raise InputError(f"the plan is for {len(plan.order)} rows, but there are {len(self)}")
-        steps = plans.steps(plan, rank)
         parts = self.take(plans.rows(steps)).split([len(step) for step in steps])
         remaining = iter(parts)
         return parts if rank is not None else [list(islice(remaining, len(own))) for own in plan.indices]
@@ -102,6 +102,9 @@ class BatchMeta:
 
     def with_info(self, info: Mapping[str, Any] | None = None, /, **more: Any) -> "BatchMeta":
         return self._with(self._lengths, {**self._info, **(info or {}), **more})
+
+    def drop_info(self, *keys: str) -> "BatchMeta":
+        return self._with(self._lengths, Batch(info=self._info).drop_info(*keys).info)
 
     def join(self, other: "BatchMeta") -> "BatchMeta":
         """Add the columns of `other`, which has the same ids in any order."""
