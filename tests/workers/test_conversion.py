@@ -59,6 +59,27 @@ def test_only_new_and_changed_columns_are_written(store, meta, monkeypatch):
     assert store.get(edit(meta))["x"].tolist() == [10, 11, 12] and written == ["x", "y"]
 
 
+@pytest.mark.parametrize("size", [1, 100_000])
+def test_a_column_that_comes_back_unchanged_does_not_undo_anothers_write(store, size):
+    meta = store.put(tr.Batch({"theirs": torch.zeros(3, size), "ours": torch.zeros(3, size)}))
+
+    @tr.through_store
+    def slow(batch):
+        store.update(meta, tr.Batch({"theirs": torch.ones(3, size)}, ids=meta.ids))
+        batch["ours"].numpy()[:] = 2
+        return batch
+
+    found = store.get(slow(meta))
+    assert (found["theirs"] == 1).all() and (found["ours"] == 2).all()
+
+
+def test_a_column_that_was_not_fetched_is_replaced(store, meta):
+    result = tr.through_store(columns="tokens")(lambda batch: batch.with_columns(x=batch["tokens"].lengths))(
+        meta
+    )
+    assert store.get(result)["x"].tolist() == [2, 1, 3]
+
+
 def test_rows_in_another_order_meet_by_id(store, meta):
     result = tr.through_store(lambda batch: batch.with_columns(y=batch["x"]).take([2, 0, 1]))(meta)
     assert result.ids == meta.ids and store.get(result)["y"].tolist() == [0, 1, 2]

@@ -1,6 +1,7 @@
 """Each test ends a group of its own."""
 
 import contextlib
+import gc
 import os
 import re
 import signal
@@ -38,6 +39,7 @@ def assert_gone(pids):
     for pid in pids:
         with contextlib.suppress(psutil.NoSuchProcess):
             for _ in range(400):
+                gc.collect()  # an error and its traceback are a cycle, which may hold a group
                 if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
                     break
                 time.sleep(0.05)
@@ -88,7 +90,9 @@ def test_deadlines_and_a_group_that_nobody_closes():
     with pytest.raises(tr.DeadlineError, match=r"Worker.pid did not finish in 0.5 s: it waits for rank 0"):
         group.pid()
     os.kill(pids[0], signal.SIGCONT)
-    del group
+    failing = group.pid.submit("one argument too many")
+    assert isinstance(failing.exception(), tr.WorkerError)
+    del group, failing
     assert_gone(pids)
 
 

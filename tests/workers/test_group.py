@@ -98,20 +98,19 @@ def test_balanced_results_come_in_the_callers_order(group, store, lengths, in_st
 
 def test_a_peer_never_reads_what_its_shard_has_just_stored(group, store):
     meta = store.put(rows([1, 1, 1]))
-    get = type(store).get
 
     def slow_reads(self):
         if self.rank % 2:
-            self.get = type(store).get
-            type(store).get = lambda *args, **kwargs: time.sleep(0.3) or self.get(*args, **kwargs)
+            self.reader = type(store)._reader
+            type(store)._reader = lambda *args: time.sleep(0.3) or self.reader(*args)
 
     group.apply(slow_reads)
     try:
         meta = group.even(lambda self, batch: batch.with_columns(x=batch["x"] + 10 + self.rank), meta)
     finally:
-        group.apply(lambda self: self.rank % 2 and setattr(type(store), "get", self.get))
+        group.apply(lambda self: self.rank % 2 and setattr(type(store), "_reader", self.reader))
     assert [part["x"].tolist() for part in seen(group)] == [[0, 1], [0, 1], [2], [2]]
-    assert get(store, meta)["x"].tolist() == [10, 11, 14]
+    assert store.get(meta)["x"].tolist() == [10, 11, 14]
 
 
 def test_with_all_only_rank_0_stores(group, store):
@@ -129,7 +128,8 @@ def test_an_async_method_that_does_not_store(group, store):
 def test_results_of_other_types(group):
     batch = rows([1, 2, 3])
     assert group.even(lambda self, batch: {"rows": len(batch)}, batch) == [{"rows": 2}, {"rows": 1}]
-    assert group.even(lambda self, batch: list(batch.ids), batch) == batch.ids
+    ids = group.even(lambda self, batch: list(batch.ids), batch)
+    assert ids == batch.ids and type(ids) is list
     assert group.even(lambda self, batch: batch["tokens"], batch).equals(batch["tokens"])
     assert group.even(lambda self, batch: batch[::-1], batch).equals(batch)
     assert group.even(lambda self, batch: batch["x"] if len(batch) else None, batch[:1]).tolist() == [0]
@@ -155,6 +155,17 @@ def test_several_arguments_are_split_alike(group, store):
 def test_results_that_do_not_fit(group, function, message):
     with pytest.raises(tr.InputError, match=message):
         group.even(function, rows([1, 2, 3]))
+
+
+def test_no_shard_stores_if_one_returns_other_rows(group, store):
+    def short_on(rank):
+        return lambda self, batch: batch.with_columns(x=batch["x"] + 1)[self.rank == rank :]
+
+    meta = store.put(batch := rows([1, 2, 3, 4]))
+    with pytest.raises(tr.WorkerError, match=r"(?s)on rank 2.*must have the 2 rows"):
+        group.even(short_on(2), meta)
+    assert store.get(meta).equals(batch)
+    assert store.get(group.even(short_on(3), meta))["x"].tolist() == [1, 2, 3, 4], "rank 3 is not heard"
 
 
 def test_calls_that_cannot_be_made(group):

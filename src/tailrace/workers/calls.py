@@ -57,8 +57,9 @@ class Calls:
     def ask(self, call: Call, messages: Mapping[int, bytes]) -> list[Any]:
         """Each rank's answer to its message, or the first failure."""
         self._check_open(call)
-        self._last = call
-        call.replies = replies = {rank: self.ranks.ask(rank, message) for rank, message in messages.items()}
+        self._last = last = Call(call.name)  # not `call` itself, whose error would keep the group alive
+        replies = {rank: self.ranks.ask(rank, message) for rank, message in messages.items()}
+        call.replies = last.replies = replies
         answers: dict[int, Any] = {}
         failed: int | None = None
         while waiting := {reply: rank for rank, reply in replies.items() if rank not in answers}:
@@ -72,7 +73,7 @@ class Calls:
                 answers[rank] = pickle.loads(replies[rank].result())
                 if failed is None and isinstance(answers[rank], Failure):
                     failed = rank
-        call.replies = {rank: reply for rank, reply in replies.items() if rank not in answers}
+        call.replies = last.replies = {rank: reply for rank, reply in replies.items() if rank not in answers}
         if failed is not None:
             raise _error(call, failed, answers[failed])
         return [answers[rank] for rank in messages]

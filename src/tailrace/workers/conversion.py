@@ -14,6 +14,7 @@ from tailrace.store import BatchMeta
 from tailrace.workers.rows import aligned, column_names
 
 Function = Callable[..., Any]
+Reader = Callable[[list[str] | None], Batch]  # an argument's columns, as they were when it was fetched
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Held:
 class Unstored:
     """The result for `Held` arguments."""
 
+    check: Callable[[], Any]  # raises unless it has their rows
     store: Callable[[], Any]
 
 
@@ -60,14 +62,16 @@ def through_store(
         held = arguments.find(Held)
         arguments = arguments.map(Held, lambda argument: argument.meta)
         metas = arguments.find(BatchMeta)
+        readers: dict[BatchMeta, Reader] = {}
 
         def leave(result: Any) -> Any:
             if not (store and metas and isinstance(result, Batch)):
                 return result
-            finish = functools.partial(stored, result, owner(result, metas))
-            return Unstored(finish) if held else finish()
+            meta = owner(result, metas)
+            finish = functools.partial(stored, result, meta, readers[meta])
+            return Unstored(functools.partial(aligned, result, meta.ids), finish) if held else finish()
 
-        return fetched(arguments, names), leave
+        return fetched(arguments, names, readers=readers if store else None), leave
 
     return functools.partial(around, enter) if function is None else around(enter, function)
 
@@ -91,14 +95,20 @@ def around(enter: Callable[[Arguments], tuple[Arguments, Function]], function: F
 
 
 def fetched(
-    arguments: Arguments, names: list[str] | None, convert: Function = lambda batch: batch
+    arguments: Arguments,
+    names: list[str] | None,
+    convert: Function = lambda batch: batch,
+    readers: dict[BatchMeta, Reader] | None = None,
 ) -> Arguments:
-    """Of several arguments, each gets those of the columns that it has."""
+    """Of several arguments, each gets those of the columns that it has. `readers` is filled for `stored`."""
     known = {name for meta in arguments.find(BatchMeta) for name in meta.columns}
 
     def fetch(meta: BatchMeta) -> Any:
         own = None if names is None else [name for name in names if name in meta.columns or name not in known]
-        return convert(meta.store.get(meta, columns=own))
+        if readers is None:
+            return convert(meta.store.get(meta, columns=own))
+        readers[meta] = meta.store._reader(meta, own)
+        return convert(readers[meta](None))
 
     return arguments.map(BatchMeta, fetch)
 
@@ -111,13 +121,13 @@ def owner(result: Batch, metas: list[BatchMeta]) -> BatchMeta:
     return metas[0]
 
 
-def stored(result: Batch, meta: BatchMeta) -> BatchMeta:
-    """Store what is new in `result` for the rows of `meta`."""
+def stored(result: Batch, meta: BatchMeta, reader: Reader | None = None) -> BatchMeta:
+    """Store what is new in `result` for the rows of `meta`: since `reader` was made, or else to the store."""
     result = aligned(result, meta.ids)
-    # Against the store's copy, since the function may have written to its own.
+    # The function may have written to its own copy, and someone else to the store's, which must not be undone.
     if old := [name for name in result.columns if name in meta.columns]:
-        before = meta.store.get(meta, columns=old)
-        result = result.drop(*(name for name in old if same(before[name], result[name])))
+        before = reader(old) if reader else meta.store.get(meta, columns=old)
+        result = result.drop(*(name for name, column in before.items() if same(column, result[name])))
     if result.columns:
         meta = meta.store.update(meta, Batch(dict(result.items()), ids=result.ids))
     return meta.with_info(result.info)

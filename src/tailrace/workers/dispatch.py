@@ -100,7 +100,8 @@ def joined(shards: Sequence[Shard], results: Sequence[Any]) -> Any:
     order = np.argsort(np.concatenate([shards[number].rows for number in numbers]))
     if isinstance(parts[0], Rows):
         return type(parts[0]).concat(parts).take(order)
-    return columns.take(columns.concat(parts), order)
+    column = columns.take(columns.concat(parts), order)
+    return list(column) if isinstance(column, list) else column  # a batch's own lists are read-only
 
 
 def _has_rows(result: Any) -> bool:

@@ -132,7 +132,7 @@ class WorkerGroup:
         else:
             peers, shards, parts = self.size if dispatch.mode == "all" else 1, (), (arguments,)
         # Pickled now, so that the caller may go on to change its arguments.
-        messages = [request("run", name, part.map(BatchMeta, Held)) for part in parts]
+        messages = [request("run", name, part.map(BatchMeta, Held), peers) for part in parts]
         leads = {rank: rank % peers == 0 for rank in range(len(parts) * peers)}
 
         def work(call: Call) -> Any:

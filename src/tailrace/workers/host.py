@@ -51,6 +51,7 @@ def request(name: str, *args: Any) -> bytes:
 
 class Host:
     def __init__(self) -> None:
+        self._rank = 0
         self._listener: int | None = None
         self._worker: Any = None
         self._result: Any = None
@@ -75,6 +76,7 @@ class Host:
         return port
 
     def meet(self, address: str, port: int, rank: int, size: int, local_rank: int, gpu: bool) -> None:
+        self._rank = rank
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port), RANK=str(rank), WORLD_SIZE=str(size))
         os.environ["LOCAL_RANK"] = str(local_rank)
         if ipaddress.ip_address(address).is_loopback:
@@ -94,10 +96,13 @@ class Host:
     def build(self, worker: type, arguments: Arguments) -> None:
         self._worker = worker(*arguments.args, **arguments.kwargs)
 
-    def run(self, name: str, arguments: Arguments) -> None:
+    def run(self, name: str, arguments: Arguments, peers: int = 1) -> None:
+        """`peers` consecutive ranks have these arguments, and the first of them will store."""
         self._result = None
         result = getattr(self._worker, name)(*arguments.args, **arguments.kwargs)
         self._result = self._loop.run(result) if inspect.iscoroutine(result) else result
+        if isinstance(self._result, Unstored) and self._rank % peers == 0:
+            self._result.check()  # before any shard stores
 
     def finish(self, wanted: bool, stores: bool) -> Any:
         """Comes once every rank has run, so no peer reads what another has just written."""
