@@ -315,6 +315,7 @@ def test_every_rank_raises(group):
         r"shape \[2\], but rank 1 .* shape \[3\]": lambda: gather_rows(torch.ones(0, 2 + odd), group),
         "rank 1: tensor must have at least one": lambda: gather_rows(torch.ones([] if odd else [1]), group),
         "rank 1: TypeError: cannot pickle": lambda: gather_lists(locked["note"], group),
+        "rank 1: items must be a list, not {'loss'": lambda: gather_lists({"loss": 1} if odd else [], group),
         "rank 0 called gather_rows, but rank 1 called gather_lists": lambda: (
             gather_lists if odd else gather_rows
         )(torch.ones(1), group),

@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tailrace import errors
 from tailrace.batch.tensors import Bytes
-from tailrace.errors import InputError, TailraceError, whole_number
+from tailrace.errors import InputError, whole_number
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 Pieces = Sequence[bytes | memoryview]  # one message, not yet joined
@@ -48,8 +49,8 @@ class Ranks:
         try:
             own = msgspec.msgpack.encode([None, self.call, *describe()])
         except Exception as error:  # whatever it is, the others are waiting
-            text = str(error) if isinstance(error, TailraceError) else f"{type(error).__name__}: {error}"
-            own, cause = msgspec.msgpack.encode([text.encode(errors="replace"), None, None, None]), error
+            text = errors.describe(error).encode(errors="replace")
+            own, cause = msgspec.msgpack.encode([text, None, None, None]), error
         failures, calls, terms, values = zip(*map(msgspec.msgpack.decode, self._gather(own)), strict=True)
         for rank, failure in enumerate(failures):
             if failure is not None:

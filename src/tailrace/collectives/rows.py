@@ -2,7 +2,8 @@
 
 import math
 import pickle
-from collections.abc import Iterable
+import reprlib
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from tailrace.batch.tensors import as_tensor, bits, dtype_name, to_raw
 from tailrace.collectives.ranks import SLOT, Group, Ranks, empty
+from tailrace.errors import InputError
 
 _T = TypeVar("_T")
 
@@ -60,5 +62,11 @@ def _copy(tensor: Tensor, into: Tensor) -> None:
 
 def gather_lists(items: Iterable[_T], group: Group = None) -> list[_T]:
     """All ranks' items in one list, in rank order. They are pickled, so the ranks must trust each other."""
-    messages = Ranks("gather_lists", group).share(lambda: (None, pickle.dumps(list(items), 5)))
+
+    def describe() -> tuple[None, bytes]:
+        if isinstance(items, str | bytes | Mapping):  # only its letters or keys would arrive
+            raise InputError(f"items must be a list, not {reprlib.repr(items)}: put it in one")
+        return None, pickle.dumps(list(items), 5)
+
+    messages = Ranks("gather_lists", group).share(describe)
     return [item for message in messages for item in pickle.loads(message)]
