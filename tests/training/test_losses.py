@@ -64,9 +64,9 @@ def test_per_token():
 def test_a_logprob_after_temperature_and_raw():
     one = Ragged.from_list([[1]])
     picked = [
-        response_logprobs(torch.tensor([[0.0, 1]]), one, one, temperature=t)[0].item() for t in (0.5, 1)
+        response_logprobs(torch.tensor([[0.0, 1]]), one, one, temperature=t)[0].item() for t in (0.5, 1, 0)
     ]
-    assert picked == pytest.approx([-0.1269, -0.3133], abs=1e-4)
+    assert picked == pytest.approx([-0.1269, -0.3133, -0.3133], abs=1e-4)
 
 
 @pytest.mark.parametrize("kept", [True, False])
@@ -124,7 +124,7 @@ def test_no_copy_of_the_logits_is_kept_for_the_backward_pass():
         (lambda: packed_inputs(PROMPTS[:2], RESPONSES), "2 prompts for 5 responses"),
         (lambda: response_logprobs(torch.ones(7, 20), PROMPTS, RESPONSES), r"not \[7, 20\]"),
         (lambda: response_logprobs(torch.ones(6, 15), PROMPTS, RESPONSES), "token 15 is outside"),
-        (lambda: response_logprobs(torch.ones(6, 20), PROMPTS, RESPONSES, temperature=0), "temperature"),
+        (lambda: response_logprobs(torch.ones(6, 20), PROMPTS, RESPONSES, temperature=-1), "temperature"),
     ],
 )
 def test_bad_input(call, message):

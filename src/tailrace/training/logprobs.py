@@ -23,7 +23,7 @@ def response_logprobs(
     `logits` are the model's for `packed_inputs(prompts, responses)`, or those of every token of the joined
     rows. They are neither changed nor copied: their gradient is the only other tensor of their size.
     """
-    temperature = real_number("temperature", temperature, 0, above=True)
+    temperature = real_number("temperature", temperature, 0) or 1.0  # greedy engines do not scale either
     positions = predicting(prompts, responses)
     kept, every = len(positions), len(prompts.values) + len(positions)
     if not isinstance(logits, Tensor) or logits.shape[:-1] not in [(kept,), (every,), (1, kept), (1, every)]:
