@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import operator
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
@@ -105,3 +106,8 @@ def describe(error: BaseException) -> str:
 def require_ray() -> None:
     if importlib.util.find_spec("ray") is None:
         raise InputError("Ray is not installed: run pip install '.[ray]' in a clone of tailrace")
+
+
+def some(names: Sequence[str]) -> str:
+    """The first few names, for a message."""
+    return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")

@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from rows import DTYPES, assert_identical, batches, plain, random_tensor
 
 from tailrace import Batch, FormatError, InputError, Ragged
+from tailrace.batch import formats
 
 STORED = Path(__file__).parent / "stored"
 SUFFIXES = ["batch", "json", "parquet"]
@@ -57,7 +58,6 @@ def strict_json(text):
 @given(batches())
 def test_round_trips(folder, batch):
     assert_identical(Batch.from_bytes(batch.to_bytes()), batch)
-    assert_identical(Batch._from_buffers(*batch._to_buffers()), batch)
     assert_identical(Batch.from_json(json.dumps(strict_json(batch.to_json()))), batch)
     assert_identical(through_file(batch, folder / "a.parquet"), batch)
     assert_identical(pickle.loads(pickle.dumps(batch, 5)), batch)
@@ -93,13 +93,6 @@ def test_bytes_are_read_in_place():
             assert np.shares_memory(values.numpy(), np.frombuffer(source, np.uint8))
         del values
     assert_identical(Batch.from_bytes(memoryview(b"x" + data)[1:]), stored_batch())
-
-
-def test_buffers_are_views_and_the_header_is_small():
-    batch = Batch({"x": torch.ones(5000), "text": [f"text {row}" for row in range(5000)]})
-    header, buffers = batch._to_buffers()
-    assert len(header) < 400
-    assert Batch._from_buffers(header, buffers)["x"].data_ptr() == batch["x"].data_ptr()
 
 
 def test_pickle_sends_buffers_out_of_band_and_no_parent():
@@ -224,9 +217,15 @@ def use_or_refuse(read, *arguments):
     return False
 
 
+def from_buffers(header, buffers):
+    """Below the checksum, which would refuse every change before the description was read."""
+    with formats.reading("these buffers"):
+        return Batch._new(*formats._build(header, buffers))
+
+
 @pytest.mark.parametrize("form", ["buffers", "json"])
 def test_fuzzed_descriptions(form):
-    header, buffers = stored_batch()._to_buffers()
+    header, buffers = formats.to_buffers(stored_batch()._parts)
     text = header if form == "buffers" else stored_batch().to_json()
     odd = [
         -1,
@@ -256,7 +255,7 @@ def test_fuzzed_descriptions(form):
         else:
             holder, key = chance.choice(list(places(tree)))
             holder[key] = chance.choice(odd)
-        refused += use_or_refuse(Batch._from_buffers, json.dumps(tree).encode(), data)
+        refused += use_or_refuse(from_buffers, json.dumps(tree).encode(), data)
     assert 750 < refused < 1500
 
 

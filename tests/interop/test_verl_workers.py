@@ -75,6 +75,17 @@ def test_the_whole_input_comes_back_with_a_column_edited(store):
     assert after["response_ids"].equals(batch["response_ids"])
 
 
+def test_a_column_that_comes_back_unchanged_does_not_undo_anothers_write(store):
+    meta = store.put(tr.Batch({"theirs": torch.zeros(3)}))
+
+    @through_store
+    def slow(data):
+        store.update(meta, tr.Batch({"theirs": torch.ones(3)}, ids=meta.ids))
+        return data
+
+    assert store.get(slow(meta))["theirs"].tolist() == [1, 1, 1]
+
+
 def test_columns_with_other_names_than_a_rollouts(store, verl):
     @through_store
     def double(data):

@@ -3,6 +3,7 @@ import math
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -329,3 +330,9 @@ def test_a_row_that_cannot_be_read_fails_its_group_alone():
 
     with tr.Rollout(simulated(0.01)) as rollout:
         assert next(rollout.stream(Flaky(range(4)), groups=3, shuffle=False))["group"].tolist() == [0, 1, 3]
+
+
+def test_threads_that_share_a_stream_get_each_batch_once():
+    with tr.Rollout([Scripted(delay=lambda _: 0.002)]) as rollout, ThreadPoolExecutor(3) as threads:
+        shares = threads.map(rows, [rollout.stream(PROMPTS, groups=1)] * 3)
+        assert sorted(batch[0] for share in shares for batch in share) == list(range(10))

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from tailrace.batch import columns, files, formats, plans
 from tailrace.batch.columns import Cells, Column, Parts, as_column, same, share_offsets
-from tailrace.batch.ids import Ids, some
+from tailrace.batch.ids import Ids
 from tailrace.batch.indices import as_offsets, as_row, as_rows, is_one_index, offsets_of
 from tailrace.batch.ragged import Ragged
-from tailrace.errors import InputError, whole_number
+from tailrace.errors import InputError, some, whole_number
 
 if TYPE_CHECKING:
     from tailrace.balance import Plan
@@ -314,15 +314,6 @@ class Batch:
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Batch":
         return Batch._new(*files.load(path))
-
-    def _to_buffers(self) -> tuple[bytes, list[memoryview]]:
-        """For transports: a small header, and flat byte buffers that are views of the batch's own memory."""
-        return formats.to_buffers(self._parts)
-
-    @staticmethod
-    def _from_buffers(header: Any, buffers: Sequence[Any]) -> "Batch":
-        """Undo `_to_buffers`. A tensor is a view of its buffer if that is aligned; 16 bytes suit all."""
-        return Batch._new(*formats.from_buffers(header, buffers))
 
     @property
     def _parts(self) -> Parts:

@@ -94,11 +94,6 @@ def to_buffers(parts: Parts) -> tuple[bytes, list[memoryview]]:
     return _describe(parts, buffers), [buffer.data for buffer in buffers]
 
 
-def from_buffers(header: Any, buffers: Sequence[Any]) -> Parts:
-    with reading("these buffers as a batch"):
-        return _build(header, buffers)
-
-
 def to_pieces(parts: Parts) -> list[bytes | memoryview]:
     """The bytes format, in pieces to be joined or written."""
     header, buffers = to_buffers(parts)

@@ -13,7 +13,7 @@ import torch
 from tailrace.batch.indices import Ints, has_repeats, is_one_index, offsets_of
 from tailrace.batch.ragged import Ragged
 from tailrace.batch.tensors import from_raw, windows
-from tailrace.errors import InputError
+from tailrace.errors import InputError, some
 
 _LETTERS = b"0123456789abcdefghjkmnpqrstvwxyz" * 8  # a letter for each value of a random byte
 _MADE_UP_LENGTH = 20  # 100 random bits
@@ -150,9 +150,3 @@ class Ids(Sequence[str]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Ids, (self.packed,)
-
-
-def some(names: Sequence[str]) -> str:
-    """The first few names, for a message."""
-    more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
-    return ", ".join(map(repr, names[:5])) + more

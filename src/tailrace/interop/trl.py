@@ -47,7 +47,7 @@ def rollout_func(
             parts = batch.split([len(share) for share in shares])
             return [{key: part[column].tolist() for key, column in _COLUMNS.items()} for part in parts]
 
-        output = _from_main(serve, accelerator.is_main_process)[accelerator.process_index]
+        output: _Output = _from_main(serve, accelerator.is_main_process)[accelerator.process_index]
         loaded = current
         return output
 

@@ -1,6 +1,7 @@
 """The iterator that `Rollout.stream` returns, and the order in which it issues prompts."""
 
 import hashlib
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -28,13 +29,15 @@ class Stream(Iterator[Batch]):
         self, take: Callable[[], Batch | None], finished: Callable[[], Batch], stop: Callable[[], None]
     ) -> None:
         self._take, self._finished = take, finished
+        self._turn = threading.Lock()
         self._stop = weakref.finalize(self, stop)
 
     def __next__(self) -> Batch:
-        batch = self._take() if self._stop.alive else None
-        if batch is None:
-            self.close()
-            raise StopIteration
+        with self._turn:  # or two threads would both get the same batch
+            batch = self._take() if self._stop.alive else None
+            if batch is None:
+                self.close()
+                raise StopIteration
         return batch
 
     def finished(self) -> Batch:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tailrace.batch import Batch
 from tailrace.batch.ids import Ids
-from tailrace.errors import InputError, StoreError, require_ray, whole_number
+from tailrace.errors import InputError, StoreError, require_ray, some, whole_number
 from tailrace.store import checkpoint, chunks, local
 from tailrace.store import messages as m
 from tailrace.store.claim import Claim
@@ -112,7 +112,7 @@ class Store:
         try:
             order = slice(None) if ids == meta.ids else ids.rows_of(meta.ids)
         except InputError:
-            odd = m.some(sorted(set(ids) ^ set(meta.ids)))
+            odd = some(sorted(set(ids) ^ set(meta.ids)))
             raise InputError(
                 f"update needs a batch with the same ids as the meta, but only one of them has {odd}: "
                 "give the Batch ids=meta.ids"

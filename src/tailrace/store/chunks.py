@@ -18,7 +18,7 @@ from tailrace.batch import Batch, Ragged, cells, columns, tensors
 from tailrace.batch.columns import Column
 from tailrace.batch.ids import Ids
 from tailrace.batch.tensors import Bytes
-from tailrace.errors import FormatError, InputError, StoreError
+from tailrace.errors import FormatError, InputError, StoreError, some
 from tailrace.store import messages as m
 from tailrace.store.messages import CHUNK, POSITION, Ints, Kind
 
@@ -242,7 +242,7 @@ def batches(found: m.Found, payloads: Sequence[Any]) -> Iterator[Batch]:
 def _open(found: m.Found, ids: Ids, places: Ints, payloads: Sequence[Any]) -> dict[int, Chunk]:
     if lost := [chunk for chunk, payload in zip(found.chunks, payloads, strict=True) if payload is None]:
         names = list(ids.take(np.flatnonzero(np.isin(places[..., CHUNK], lost).any(axis=1))))
-        text = f"rows {m.some(names)} of partition {found.partition!r} were lost with the node that kept them"
+        text = f"rows {some(names)} of partition {found.partition!r} were lost with the node that kept them"
         raise StoreError(text, names)
     with cells.reading("rows from the store"):
         return dict(zip(found.chunks, map(Chunk, payloads), strict=True))

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tailrace.errors import ExhaustedError, FormatError, InputError, StoreError, TailraceError
+from tailrace.errors import ExhaustedError, FormatError, InputError, StoreError, TailraceError, some
 from tailrace.store import messages as m
-from tailrace.store.messages import BYTES, CHUNK, LENGTH, POSITION, Answer, Ints, some
+from tailrace.store.messages import BYTES, CHUNK, LENGTH, POSITION, Answer, Ints
 from tailrace.store.table import Table
 from tailrace.store.task import Holding, Task
 

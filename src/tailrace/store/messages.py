@@ -212,8 +212,3 @@ def ints(data: bytes, *shape: int) -> Ints:
         return np.frombuffer(data, np.int64).reshape(shape)
     except ValueError:
         raise FormatError(f"a message has {len(data)} bytes for numbers of shape {shape}") from None
-
-
-def some(names: Sequence[str]) -> str:
-    """The first few names, for a message."""
-    return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")

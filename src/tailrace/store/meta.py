@@ -9,9 +9,9 @@ import numpy as np
 
 from tailrace.batch import Batch, Ragged, plans
 from tailrace.batch.batch import _merged_info, _names
-from tailrace.batch.ids import Ids, some
+from tailrace.batch.ids import Ids
 from tailrace.batch.indices import Ints, as_offsets, as_rows, has_repeats, offsets_of
-from tailrace.errors import InputError
+from tailrace.errors import InputError, some
 
 if TYPE_CHECKING:
     from tailrace.balance import Plan

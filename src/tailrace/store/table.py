@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tailrace.errors import InputError
-from tailrace.store.messages import CHUNK, Group, Ints, Kind, some
+from tailrace.errors import InputError, some
+from tailrace.store.messages import CHUNK, Group, Ints, Kind
 
 
 class Table:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from tailrace.batch import Batch
-from tailrace.batch.ids import _LETTERS, _MADE_UP_LENGTH, Ids, some
-from tailrace.errors import InputError
+from tailrace.batch.ids import _LETTERS, _MADE_UP_LENGTH, Ids
+from tailrace.errors import InputError, some
 
 
 def column_names(what: str, names: str | Iterable[str]) -> list[str]:

@@ -13,7 +13,7 @@ from tailrace.interop.tensordict import from_tensordict, to_tensordict
 from tailrace.interop.verl.dataproto import to_dataproto
 from tailrace.interop.verl.results import Layout, unpadded
 from tailrace.store import BatchMeta
-from tailrace.workers.conversion import Arguments, Function, around, fetched, owner, stored
+from tailrace.workers.conversion import Arguments, Function, Reader, around, fetched, owner, stored
 from tailrace.workers.dispatch import SPLITTING, Dispatch, Shard, joined
 from tailrace.workers.rows import column_names
 
@@ -83,6 +83,7 @@ def through_store(
         share = next((given.share for given in arguments.find(_Given)), None)
         arguments = arguments.map(_Given, lambda given: given.meta)
         metas, layouts = arguments.find(BatchMeta), []
+        readers: dict[BatchMeta, Reader] = {}
 
         def convert(batch: Batch) -> Any:
             data = export(batch)
@@ -96,12 +97,12 @@ def through_store(
             batch = _as_batch(result, layouts) if metas and (store or share) else None
             if batch is None:
                 return result if share is None else _Answer(share, result)
-            value = stored(batch, owner(batch, metas)) if store else batch
+            value = stored(batch, meta := owner(batch, metas), readers[meta]) if store else batch
             if share is None:
                 return value
             return _Answer(share, value, batch.info.get("metrics"), None if store else export)
 
-        return fetched(arguments, names, convert), leave
+        return fetched(arguments, names, convert, readers if store else None), leave
 
     return functools.partial(around, enter) if function is None else around(enter, function)
 
