@@ -57,4 +57,6 @@ for step in range(5):
     if dist.get_rank() == 0:
         print(f"step {step}: tokens {before} -> {after}, {len(parts)} micro-batches, loss {mean:.3f}")
 
+dist.barrier()
+del model  # it holds the process group, whose threads must end before Python does
 dist.destroy_process_group()

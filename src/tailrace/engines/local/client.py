@@ -47,7 +47,7 @@ class Local(Engine):
         if dtype_name not in (None, *_DTYPES):
             raise InputError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
         self._options = messages.Start(
-            model=os.fspath(model),
+            model=str(os.fspath(model)),
             dtype=dtype_name,
             device=None if device is None else str(device),
             threads=None if threads is None else whole_number("threads", threads, 1),
@@ -197,7 +197,10 @@ class _Link:
     def _flush(self) -> None:
         commands, self._outbox = self._outbox, []
         if self._failure is None:
-            self._writer.write(messages.frame(commands))
+            try:
+                self._writer.write(messages.frame(commands))
+            except (TypeError, ValueError) as error:  # nobody awaits a callback, so the callers must be told
+                self._fail(f"{self._name} cannot be sent its commands: {error}")
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         decoder = msgspec.msgpack.Decoder(list[messages.Reply])
