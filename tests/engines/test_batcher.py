@@ -52,7 +52,10 @@ SUPPORTED = {
 REFUSED = {
     "bloom": (SMALL, "attention cannot be replaced"),
     "falcon": ({**SMALL, "alibi": True}, "ALiBi"),
-    "recurrent_gemma": ({**LIKE_LLAMA, "num_hidden_layers": 3, "lru_width": 32}, "recurrent|layers of type|cannot be replaced"),
+    "recurrent_gemma": (
+        {**LIKE_LLAMA, "num_hidden_layers": 3, "lru_width": 32},
+        "recurrent|layers of type|cannot be replaced",
+    ),
     "lfm2": ({**LIKE_LLAMA, "layer_types": ["conv", "full_attention"]}, "layers of type conv"),
     "gemma2": ({**LIKE_LLAMA, "head_dim": 8}, "capped attention scores"),
     "bert": ({**SMALL, "intermediate_size": 64}, "not plainly causal"),
