@@ -130,7 +130,6 @@ def train(args, task, run, rollout, store, trainers):
         rollout.update_weights(new)
         if step % args.evaluate_every == 0 or step == args.steps:
             metrics |= evaluate(rollout, task)
-            loads = loads + rollout.loads
 
         # The step counts from here on: after a kill, the run resumes from `new` and this state.
         state = rollout.state_dict()

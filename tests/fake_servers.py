@@ -17,7 +17,7 @@ import msgspec
 
 END = 1
 LETTERS = range(3, 39)  # what is generated; a prompt that ends outside them is a fresh one
-ORIGIN = "origin"
+ORIGIN = "tiny"  # like the folder of the model that the command is given
 REFUSING = ("500", "429", "503", "redirect", "echo", "not_http")  # in place of a stream
 SPOILING = (
     "garbage",
@@ -120,7 +120,7 @@ class Fake:
         self.running, self.peers, self.early = {}, set(), set()
         self.calls, self.suffered, self.latest, self.connections = {}, set(), None, 0
         self.quota = math.inf  # requests past this many stall
-        self._listener = None
+        self._listener, self._deaths = None, 0
 
     def __enter__(self):
         # It never listens, but keeps the port ours while the server is dead.
@@ -161,6 +161,7 @@ class Fake:
             self.suffered.update(["death"] * bool(self.running))
             self._listener, self.weights, self.cached, self.paused = None, ORIGIN, ORIGIN, False
             self.running.clear()
+            self._deaths += 1
             await asyncio.sleep(0)
 
         asyncio.run_coroutine_threadsafe(stop(), self._loop).result()
@@ -346,7 +347,8 @@ class FakeVLLM(Fake):
                 return 200, {"vllm_config": {"scheduler_config": scheduler, "parallel_config": parallel}}
             case "/metrics":
                 blocks = self.context * self.max_sequences // 16
-                return 200, b'vllm:cache_config_info{block_size="16",num_gpu_blocks="%d"} 1.0\n' % blocks
+                cache = b'vllm:cache_config_info{block_size="16",num_gpu_blocks="%d"} 1.0\n' % blocks
+                return 200, cache + b"process_start_time_seconds 1.79818817%de+09\n" % self._deaths
             case "/abort_requests":
                 self.abort(body["request_ids"] or list(self.running))
                 return 200, {"status": "aborted", "aborted": len(body["request_ids"])}

@@ -245,3 +245,53 @@ def test_an_engine_that_raises_a_cancellation_of_its_own_has_failed():
     with tr.Rollout([Virtual(fault=fault)]) as rollout:
         assert len(rollout.generate(PROMPTS, on_error="skip", timeout=10)) == 11
     assert "8 attempts failed" in rollout.failures[5]
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_prompt_fails_only_if_every_engine_refuses_it(policy):
+    def refusing(*prompts):
+        def fault(request):
+            if request.tokens[0] in prompts:
+                raise tr.InputError("no room")
+
+        return Virtual(fault=fault)
+
+    engines = [refusing(*range(100, 112)), refusing(*range(100, 108)), refusing(105)]
+    with tr.Rollout(engines, n=2, policy=policy) as rollout:
+        batch = rollout.generate(PROMPTS, on_error="skip")
+    expected = responses([Virtual()])
+    assert batch["response_ids"].tolist() == expected[:10] + expected[12:]
+    assert list(rollout.failures) == [5] and "no room" in rollout.failures[5]
+
+
+def test_a_refused_prompt_is_not_sent_round_a_large_pool():
+    def fault(_):
+        raise tr.InputError("never")
+
+    engines = [Virtual(fault=fault) for _ in range(40)]
+    with tr.Rollout(engines) as rollout:
+        assert not len(rollout.generate(PROMPTS[:1], on_error="skip"))
+    assert sum(len(engine.requests) for engine in engines) == 8
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_an_engine_that_is_down_at_the_start_joins_later_with_its_own_specs(policy):
+    engines = [Virtual(max_sequences=3), Virtual(max_tokens=10_000)]
+    engines[0].dead = True
+    with tr.Rollout(engines, policy=policy) as rollout:
+        assert set(rollout.generate(PROMPTS)["engine"].tolist()) == {1}
+        assert rollout.progress()["engines"][0]["fault"] == "it is dead"
+        rollout.update_weights("/new")
+        engines[0].dead = False
+        sleep(rollout, 31)
+        assert set(rollout.generate(PROMPTS)["engine"].tolist()) == {0, 1}
+        assert rollout.progress()["engines"][0]["capacity"] == 3
+    assert engines[0].weights == [Path("/new")]
+
+
+def test_with_every_engine_down_at_the_start_the_error_comes_at_once():
+    engines = [Virtual(), Virtual()]
+    engines[0].dead = engines[1].dead = True
+    with pytest.raises(tr.EngineError, match="it is dead"), tr.Rollout(engines):
+        pass
+    assert all(engine.closed for engine in engines)

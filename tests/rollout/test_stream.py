@@ -336,3 +336,17 @@ def test_threads_that_share_a_stream_get_each_batch_once():
     with tr.Rollout([Scripted(delay=lambda _: 0.002)]) as rollout, ThreadPoolExecutor(3) as threads:
         shares = threads.map(rows, [rollout.stream(PROMPTS, groups=1)] * 3)
         assert sorted(batch[0] for share in shares for batch in share) == list(range(10))
+
+
+def test_an_evaluation_takes_neither_the_metrics_nor_the_loads_of_a_stream():
+    prompts = [[row + 1] for row in range(8)]
+    with tr.Rollout([tr.engines.Simulated(lambda *_: 5)], n=2) as rollout, ThreadPoolExecutor(1) as other:
+        stream = rollout.stream(prompts, groups=4)
+        next(stream)
+        assert other.submit(lambda: rollout.metrics["samples"]).result() == 8
+        evaluation = other.submit(lambda: (rollout.generate(prompts[:1], n=3), rollout.loads)).result()[1]
+        assert rollout.metrics["samples"] == 8
+        assert other.submit(lambda: rollout.metrics["samples"]).result() == 3
+        next(stream)
+    assert [running for _, _, running in evaluation] == [3, 3, 3, 2, 1, 0]
+    assert rollout.loads[:6] == evaluation and len(rollout.loads) == 6 + 16

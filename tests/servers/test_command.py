@@ -125,3 +125,18 @@ def test_failed_prompts_show_in_the_exit_status_and_are_tried_again(job):
         server.context = 256
         status, out, _ = job.run()
         assert (status, json.loads(out)["samples"]) == (0, 102)
+
+
+def test_a_server_that_is_down_at_the_start_is_named_and_the_others_do_the_job(job, servers):
+    job.prepare(servers, 8)
+    servers[0].die()
+    status, _, errors = job.run()
+    assert (status, job.is_complete()) == (0, True)
+    assert "engine 0 is out of service" in errors and f"{servers[0].url}: the connection failed" in errors
+
+
+def test_a_server_that_holds_another_model_is_named(job):
+    with FakeSGLang() as server:
+        server.weights = server.cached = "/models/another"
+        job.prepare([server], 1)
+        assert "a server holds '/models/another'" in job.run()[2]

@@ -311,3 +311,25 @@ def test_bad_arguments(kind):
     for name, value in [("max_sequences", 0), ("logprobs", "logits")]:
         with pytest.raises(tr.InputError, match=f"{name} must .* not {value!r}"):
             kind("http://127.0.0.1", **{name: value})
+
+
+@pytest.mark.parametrize("fault", ["cut", "503"])
+def test_vllm_keeps_synced_weights_through_a_broken_connection_but_not_a_restart(fault):
+    sampling = tr.Sampling(max_new_tokens=30, ignore_eos=True)
+    with FakeVLLM() as fake, tr.Rollout([VLLM(fake.url)], sampling=sampling, patience=2) as rollout:
+        with rollout.paused():
+            fake.weights = fake.cached = "synced"
+        fake.fault, stream = fault, rollout.stream([PROMPT], groups=1, timeout=0.01)
+        while fake.calls["/health"] < 2 or not rollout.progress()["engines"][0]["fault"]:
+            with pytest.raises(tr.DeadlineError):
+                next(stream)
+        stream.close()
+        fake.fault = None
+        batch = rollout.generate([PROMPT])
+        assert is_right(batch["response_ids"][0].tolist(), batch["logprobs"][0].tolist(), "synced")
+        fake.die()
+        while not rollout.progress()["engines"][0]["fault"]:
+            time.sleep(0.01)
+        fake.revive()
+        with pytest.raises(tr.RolloutError, match="waits for the next update"):
+            rollout.generate([PROMPT])

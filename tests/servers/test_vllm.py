@@ -134,9 +134,10 @@ def test_it_learns_the_limits_and_undoes_a_pause(real):
 
     specs = drive(real, work)
     assert (specs.context, specs.max_sequences, specs.logprobs) == (512, 64, "raw")
-    assert specs.max_tokens == pytest.approx(
-        2**30 / (30 * 2 * 3 * 64 * 4), rel=0.02
-    )  # 1 GiB of keys and values
+    assert specs.model == MODEL
+    assert specs.instance and specs.instance == drive(real, work).instance
+    # 1 GiB of keys and values
+    assert specs.max_tokens == pytest.approx(2**30 / (30 * 2 * 3 * 64 * 4), rel=0.02)
     with pytest.raises(tr.EngineError, match=r"401.*VLLM_API_KEY"):
         asyncio.run(VLLM(real.url, api_key="another").start())
 

@@ -8,9 +8,14 @@ from tailrace.errors import InputError
 
 
 class Model(NamedTuple):
+    name: str
     tokenizer: Any
     context: int | None
     vocabulary: int | None
+
+    def may_be(self, held: str | None) -> bool:
+        """Whether an engine's weights could be these. A folder of the hub's cache has the name inside its path."""
+        return not held or Path(self.name).name in held or Path(held).name in self.name
 
 
 def look_up(name: str) -> Model:
@@ -27,6 +32,5 @@ def look_up(name: str) -> Model:
         )
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"unknown model: {what} {name!r}: {cause:.200}") from None
-    return Model(
-        tokenizer, getattr(config, "max_position_embeddings", None), getattr(config, "vocab_size", None)
-    )
+    context, vocabulary = (getattr(config, key, None) for key in ("max_position_embeddings", "vocab_size"))
+    return Model(name, tokenizer, context, vocabulary)

@@ -70,9 +70,8 @@ def rollout(
     sampling = Sampling(max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, top_k=top_k)
     pool: list[Engine] = [*map(VLLM, vllm or ()), *map(SGLang, sglang or ())]
     pool += [Local(model, dtype=dtype) for _ in range(engines or (0 if pool else 2))]
-    table, column = open_table(
-        sources, prompt_column, layout, encoding
-    )  # its faults are the quickest to find
+    # Before the model, since the file's faults are the quickest to find.
+    table, column = open_table(sources, prompt_column, layout, encoding)
     known = look_up(model)
 
     from tailrace.cli.sampling import check, fill
@@ -93,7 +92,7 @@ def rollout(
         source = Rollout(
             pool, n=n, sampling=sampling, seed=seed, policy=policy, max_staleness=AHEAD, patience=patience
         )
-        failed = fill(run, source, rows, n=n, tokenizer=known.tokenizer, max_failed=max_failed)
+        failed = fill(run, source, rows, n=n, model=known, max_failed=max_failed)
         if not run.batches:
             raise InputError(f"all {len(rows):,} prompts of {table.name} are too long, and were skipped")
         figures = summary.summarize(RunReader(out), ranks=ranks, micro_batch_tokens=micro_batch_tokens)

@@ -15,8 +15,10 @@ from tailrace.cli.model import Model
 from tailrace.errors import InputError, RolloutError
 from tailrace.prompts import Prompts
 from tailrace.rollout import Rollout
-from tailrace.rollout.sources import Source
+from tailrace.rollout.sources import Source, Subset
 from tailrace.runs import Run, RunReader
+
+log = logging.getLogger("tailrace")
 
 CHECKED = 2000  # prompts before any engine starts; a bad one further on fails its own group
 LOG_SECONDS = 10
@@ -29,7 +31,7 @@ def check(prompts: Prompts, model: Model) -> None:
         source.prompt(row)
 
 
-def fill(run: Run, rollout: Rollout, prompts: Prompts, *, n: int, tokenizer: Any, max_failed: float) -> int:
+def fill(run: Run, rollout: Rollout, prompts: Prompts, *, n: int, model: Model, max_failed: float) -> int:
     """Sample the prompts that the folder lacks. Returns how many failed."""
     lacking = np.ones(len(prompts), bool)
     for shard in RunReader(run.path).shards(["group"]):
@@ -45,14 +47,19 @@ def fill(run: Run, rollout: Rollout, prompts: Prompts, *, n: int, tokenizer: Any
             raise InputError(
                 f"{run.path} holds {run.state['logprobs']} logprobs; these are {state['logprobs']}"
             )
-        loads, rollout.loads = rollout.loads, []
-        run.add(batch, metrics=metrics, loads=loads, failures=failures, state=state, tokenizer=tokenizer)
+        loads = rollout.loads.copy()
+        rollout.loads.clear()  # what is saved after an error has none of its own
+        run.add(
+            batch, metrics=metrics, loads=loads, failures=failures, state=state, tokenizer=model.tokenizer
+        )
         lacking[batch["group"].numpy() if len(batch) else []] = False
 
     with rollout, _showing(rollout, len(rows) * n):
-        capacity = sum(engine["capacity"] for engine in rollout.progress()["engines"])
-        groups = max(capacity // (SHARDS * n), 1)
-        stream = rollout.stream(prompts, groups=groups, shuffle=False, max_failed=max_failed, _rows=rows)
+        engines = rollout.progress()["engines"]
+        for held in sorted({engine["model"] for engine in engines if not model.may_be(engine["model"])}):
+            log.warning("a server holds %r, and the prompts are tokenized for --model %r", held, model.name)
+        groups = max(sum(engine["capacity"] for engine in engines) // (SHARDS * n), 1)
+        stream = rollout.stream(Subset(prompts, rows), groups=groups, shuffle=False, max_failed=max_failed)
         recorded: dict[int, str] = {}
         try:
             for batch in stream:
@@ -87,8 +94,7 @@ def _showing(rollout: Rollout, total: int) -> Iterator[None]:
     done, reporter = Event(), Thread(target=report, daemon=True)
     if not console.is_terminal:
         reporter.start()
-    log, handler = logging.getLogger("tailrace"), Handler()
-    log.addHandler(handler)
+    log.addHandler(handler := Handler())
     try:
         with Live(
             get_renderable=lambda: terminal.progress(rollout.progress(), total),

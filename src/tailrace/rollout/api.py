@@ -7,8 +7,9 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from threading import TIMEOUT_MAX, RLock, get_ident
-from typing import Any, Literal, Self
+from functools import partial
+from threading import TIMEOUT_MAX, RLock, get_ident, local
+from typing import Any, Literal, NamedTuple, Self
 
 import msgspec
 
@@ -22,11 +23,17 @@ from tailrace.rollout.job import Delivery, Job
 from tailrace.rollout.loop import Loop
 from tailrace.rollout.records import Prompt
 from tailrace.rollout.scores import scoring
-from tailrace.rollout.sources import Source
+from tailrace.rollout.sources import Source, Subset
 from tailrace.rollout.state import Position, State, read_state, require_same
 from tailrace.rollout.stream import Stream, epoch_order
 
 log = logging.getLogger("tailrace")
+
+
+class _Account(NamedTuple):
+    metrics: dict[str, float]
+    failures: dict[int, str]
+    loads: list[tuple[float, int, int]]
 
 
 class Rollout:
@@ -68,12 +75,23 @@ class Rollout:
         self._started: tuple[Loop, Driver] | None = None
         self._closer: Callable[[], object] = lambda: None
         self._closed = False
-        self.metrics: dict[str, float] = {}
-        """A flat account of the latest batch."""
-        self.failures: dict[int, str] = {}
-        """The reason for each group that failed on the way to the latest batch."""
-        self.loads: list[tuple[float, int, int]] = []
-        """(seconds, engine, running samples) at each change on the way to the latest batch."""
+        self._latest = _Account({}, {}, [])
+        self._by_thread = local()  # or an evaluation in another thread would pass for the stream's batch
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """A flat account of the latest batch that this thread got, or if it got none, that any did."""
+        return self._account().metrics
+
+    @property
+    def failures(self) -> dict[int, str]:
+        """The reason for each group that failed on the way to that batch."""
+        return self._account().failures
+
+    @property
+    def loads(self) -> list[tuple[float, int, int]]:
+        """(seconds, engine, running samples) at each change on the way to that batch."""
+        return self._account().loads
 
     def __enter__(self) -> Self:
         self._start()
@@ -165,8 +183,6 @@ class Rollout:
         max_filtered: int | None = None,
         max_failed: float = 0.1,
         timeout: float | None = None,
-        _rows: Sequence[int]
-        | None = None,  # for the command: just these, each as the group of its row's number
     ) -> Stream:
         """Batches of the next `groups` groups, in issue order, that pass `keep`. The last may be short.
 
@@ -179,6 +195,7 @@ class Rollout:
         max_filtered = whole_number("max_filtered", max_filtered, 0)
         max_failed, shuffle = real_number("max_failed", max_failed, 0, 1), bool(shuffle)
         loop, driver = self._start()
+        prompts, only = prompts if isinstance(prompts, Subset) else (prompts, None)
         source = Source(prompts, context=driver.pool.context, vocabulary=driver.pool.vocabulary)
         if not len(source):
             raise InputError("there are no prompts to stream")
@@ -196,7 +213,7 @@ class Rollout:
             first = at.first
             job = Job(
                 size=groups,
-                total=None if epochs is None else epochs * len(source if _rows is None else _rows),
+                total=None if epochs is None else epochs * len(source if only is None else only),
                 samples=self._n + bool(baseline),
                 budget=self._sampling.max_new_tokens,
                 context=driver.pool.context,
@@ -212,9 +229,9 @@ class Rollout:
             call = Call(
                 job=job,
                 source=source,
-                prompt=lambda number: source.prompt(row(number if _rows is None else int(_rows[number]))),
+                prompt=lambda number: source.prompt(row(number if only is None else int(only[number]))),
                 name="s",
-                groups=range(first, sys.maxsize) if _rows is None else _rows,
+                groups=range(first, sys.maxsize) if only is None else only,
                 seed=(self._seed, 0),
                 n=self._n,
                 sampling=self._sampling,
@@ -306,9 +323,12 @@ class Rollout:
 
     def progress(self) -> dict[str, Any]:
         """Since the start: `seconds`, finished `samples`, and `engines`, each with `running`, `capacity`, `tokens`,
-        `idle_seconds` and the `fault` that keeps it out of service, or None. Any thread may ask at any time."""
+        `idle_seconds`, `model` and the `fault` that keeps it out of service, or None. Any thread may ask."""
         loop, driver = self._start()
         return loop.call(driver.progress)
+
+    def _account(self) -> _Account:
+        return getattr(self._by_thread, "account", self._latest)
 
     def _take(self, call: Call, timeout: float | None) -> tuple[Batch, Delivery]:
         if self._pauser == get_ident():
@@ -321,10 +341,16 @@ class Rollout:
         for group, reason in failures.items():
             log.warning("group %d failed: %r", group, reason)
         if delivery.groups or not self.metrics or not delivery.number:
-            self.metrics, self.failures, self.loads = metrics, failures, loop.call(driver.meter.take_loads)
+            # An open stream's interval spans an evaluation, and so must its loads.
+            beside = (
+                (stream := self._streaming) and stream is not call and (stream.ready or not stream.job.ended)
+            )
+            loads = partial(driver.meter.loads_since, call.since) if beside else driver.meter.take_loads
+            account = _Account(metrics, failures, loop.call(loads))
         else:  # the end of the data changes only the counts and the failures
-            self.failures = self.failures | failures
-            self.metrics = self.metrics | {key: metrics[key] for key in metrics if key.startswith("prompts/")}
+            counts = {key: metrics[key] for key in metrics if key.startswith("prompts/")}
+            account = _Account(self.metrics | counts, self.failures | failures, self.loads)
+        self._latest = self._by_thread.account = account
         # Last, so that Ctrl-C in the slow parts above loses no batch.
         call.ready.popleft()
         if delivery.error:  # the groups since the last batch were never yielded, so a resumed run needs them

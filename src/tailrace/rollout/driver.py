@@ -111,6 +111,7 @@ class Driver:
                 "tokens": member.slot.generated,
                 "idle_seconds": idle,
                 "fault": None if member.slot.up else member.fault,
+                "model": member.slot.specs.model,
             }
             for member, idle in zip(self.pool.members, reading.idle, strict=True)
         ]
@@ -202,7 +203,7 @@ class Driver:
                         return
             raise EngineError("its stream ended before the sample finished")
         except InputError as error:
-            self._scheduler.judge(sample.group, "failed", f"engine {slot.index}: {error}")
+            self._scheduler.refuse(sample, f"engine {slot.index}: {error}")
         except (Exception, asyncio.CancelledError) as error:
             # One that we did not ask for is the engine's fault, or the sample would be tried without end.
             if isinstance(error, asyncio.CancelledError) and self._running[sample].cancelling():

@@ -85,6 +85,8 @@ class Specs:
     logprobs: str = "after_temperature"  # or "raw", before it, or "processed", after top-k and top-p too
     device: str | None = None  # as in torch.cuda.get_device_name
     flops_per_token: float | None = None  # of one forward pass
+    model: str | None = None  # the name or the folder that its weights came from
+    instance: str | None = None  # the same after another `start` only if it has kept its weights
 
     def meaning(self, sampling: Sampling) -> str:
         """The kind of its logprobs. Under a sampling that leaves nothing to tell them apart, it is the usual one."""
@@ -108,7 +110,7 @@ class Engine(ABC):
     def generate(self, request: Request) -> AsyncGenerator[Result, None]:
         """Stream one sample, as an async generator. Many run at once.
 
-        Raise `InputError` for a request that can never be served, and `EngineError` when the engine fails.
+        Raise `InputError` for a request that it can never serve, and `EngineError` when the engine fails.
         """
 
     async def cancel(self, request_id: str) -> None:  # noqa: B027

@@ -1,5 +1,6 @@
 """How busy the engines are. A shell supplies the time, real or virtual."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -68,6 +69,10 @@ class Meter:
         """(time, engine, running samples) at each change since the last call."""
         loads, self._loads = self._loads, []
         return loads
+
+    def loads_since(self, reading: Reading) -> list[tuple[float, int, int]]:
+        """The later ones of those, which stay to be taken."""
+        return self._loads[bisect_left(self._loads, (reading.time,)) :]
 
     def metrics(self, delivery: Delivery, before: Reading, after: Reading) -> dict[str, float]:
         """A flat account of a batch, and of what the engines did between two readings."""

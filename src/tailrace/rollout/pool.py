@@ -13,7 +13,7 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ class Member:
     slot: Slot
     place: dict[str, int]  # the arguments of its `start`
     weights: Weights | None  # None while it is not running, or holds who knows what
+    last_known: Weights | None = None  # what it held when it was lost, and holds if it has not restarted
     fault: str = ""
     strikes: int = 0
     mending: "asyncio.Task[None] | None" = None
@@ -70,18 +71,33 @@ class Pool:
         return f"{next(self._attempts):016x}"  # of fixed width, since SGLang aborts by prefix
 
     async def start(self, engines: Sequence[Engine]) -> None:
-        """Start them all at once. The first failure is raised, and `close` stops the others."""
+        """Start them all at once. One that is down joins later, unless all are.
+
+        Any other failure is raised at once, and `close` stops the others.
+        """
+
+        async def attempt(engine: Engine, place: dict[str, int]) -> Specs | EngineError:
+            try:
+                return await engine.start(**place)
+            except EngineError as error:
+                return error
+
         kinds = Counter(map(type, engines))
         indices = {kind: itertools.count() for kind in kinds}
         places = [{"index": next(indices[type(one)]), "count": kinds[type(one)]} for one in engines]
         self._opened = {id(one): (one, place["index"]) for one, place in zip(engines, places, strict=True)}
-        starts = (self.spawn(engine.start(**place)) for engine, place in zip(engines, places, strict=True))
-        specs = await asyncio.gather(*starts)
+        outcomes = await asyncio.gather(*map(self.spawn, map(attempt, engines, places)))
+        if not (specs := [one for one in outcomes if not isinstance(one, EngineError)]):
+            raise outcomes[0]
         # The smallest, so that no sample depends on where it runs.
         self.context = min((one.context for one in specs if one.context), default=None)
         self.vocabulary = min((one.vocabulary for one in specs if one.vocabulary), default=None)
-        for engine, one, place in zip(engines, specs, places, strict=True):
-            self._enlist(engine, one, place)
+        stand_in = replace(specs[0], model=None, instance=None)
+        for engine, one, place in zip(engines, outcomes, places, strict=True):
+            member = self._enlist(engine, stand_in if isinstance(one, EngineError) else one, place)
+            if isinstance(one, EngineError):
+                member.weights = None
+                self.fault(member, describe(one))
 
     async def add(self, engine: Engine) -> int:
         if id(engine) in self._opened:
@@ -251,7 +267,7 @@ class Pool:
 
     async def _load(self, member: Member, weights: Weights) -> None:
         assert weights.folder is not None
-        held = member.weights
+        held, member.last_known = member.weights, None
         self._forget_weights(member)
         try:
             await self._read(member.engine, weights.folder)
@@ -339,16 +355,12 @@ class Pool:
             async with asyncio.timeout(self._patience):
                 await member.engine.check()
         except Exception:
+            member.last_known = member.weights or member.last_known
             self._forget_weights(member)
         if member.weights is not self._weights:
             self._take_out(member, member.fault, evict=True)
         if member.weights is None:
-            with suppress(Exception):
-                await member.engine.close()
-            async with asyncio.timeout(LOADING * self._patience):
-                member.slot.specs = self._fitting(await member.engine.start(**member.place))
-            # A server may have outlived its client, so only a start before any update tells what it holds.
-            member.weights = self._first if self._weights is self._first else Weights()
+            await self._restart(member)
         while member.weights is not self._weights:
             weights = self._weights
             if weights.folder and not weights.changed():
@@ -359,6 +371,18 @@ class Pool:
                 why = f", since {weights.folder} has changed" if weights.folder else ""
                 member.fault = f"it waits for the next update of the weights{why}"
                 await self._next_weights()
+
+    async def _restart(self, member: Member) -> None:
+        with suppress(Exception):
+            await member.engine.close()
+        before = member.slot.specs.instance
+        async with asyncio.timeout(LOADING * self._patience):
+            member.slot.specs = self._fitting(await member.engine.start(**member.place))
+        if member.last_known and before and before == member.slot.specs.instance:
+            member.weights = member.last_known
+        else:  # a server may have outlived its client, so only a start before any update tells what it holds
+            member.weights = self._first if self._weights is self._first else Weights()
+        member.last_known = None
 
     async def _probe(self, engine: Engine) -> None:
         request = Request(id=self.request_id(), tokens=(0,), budget=1)

@@ -47,6 +47,7 @@ class Sample:
     stopping: bool = False
     moves: int = 0
     faults: int = 0  # attempts that have failed since its last token
+    refusals: tuple[int, ...] = ()  # the engines that would not take it
     finish_reason: str | None = None
     # Only a shell touches these; the scheduler knows lengths alone.
     tokens: "array[int]" = field(default_factory=lambda: array("q"))

@@ -70,6 +70,12 @@ class Scheduler:
         if sample.faults >= ATTEMPTS:
             self.judge(sample.group, "failed", f"{ATTEMPTS} attempts failed, the last with: {reason}")
 
+    def refuse(self, sample: Sample, reason: str) -> None:
+        """Its engine cannot serve it, though another may. Its `end` follows."""
+        sample.refusals += (sample.engine,)
+        if len(sample.refusals) >= ATTEMPTS or not self._willing(sample):
+            self.judge(sample.group, "failed", reason)
+
     def ask(self, job: Job) -> None:
         """The user asks for the job's next batch."""
         job.asked += 1
@@ -142,7 +148,8 @@ class Scheduler:
             self._settle(job)
         if self.serving and not self.paused:
             for sample, slot in self._policy.starts():
-                self._start(sample, slot)
+                refused = slot.index in sample.refusals  # rare enough that no policy needs to know
+                self._start(sample, (refused and self._willing(sample)) or slot)
             for sample in self._policy.moves():
                 self._stop(sample)
         commands, self._commands = self._commands, []
@@ -167,6 +174,10 @@ class Scheduler:
                 self.judge(group, "filtered")
         if groups := [group for group in groups if group.verdict is None]:
             self._policy.put(groups)
+
+    def _willing(self, sample: Sample) -> Slot | None:
+        others = (slot for slot in self.slots if slot.up and slot.index not in sample.refusals)
+        return max(others, key=lambda slot: slot.room, default=None)
 
     def _start(self, sample: Sample, slot: Slot) -> None:
         group = sample.group

@@ -4,13 +4,20 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tailrace.batch import Batch, Ragged
 from tailrace.errors import InputError
 from tailrace.rollout.records import Prompt
+
+
+class Subset(NamedTuple):
+    """For the command, which resumes with the rows that a folder lacks. A row's number is its `group`."""
+
+    prompts: Any
+    rows: Sequence[int]
 
 
 class Source:

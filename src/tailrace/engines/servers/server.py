@@ -71,8 +71,8 @@ class Server(Engine):
         return f"{type(self).__name__}({self._url!r})"
 
     @abstractmethod
-    async def _describe(self, link: Link) -> tuple[Specs, str]:
-        """Its limits, and where its weights came from."""
+    async def _describe(self, link: Link) -> Specs:
+        """Its limits and its `model`."""
 
     @abstractmethod
     def _body(self, request: Request, budget: int, seed: int, sampling: dict[str, Any]) -> dict[str, Any]:
@@ -97,9 +97,10 @@ class Server(Engine):
         try:
             async with asyncio.timeout(START_SECONDS):
                 await link.call(self._HEALTH)
-                specs, origin = await self._describe(link)
-            self._context, self._origin = specs.context, self._origin or origin
+                specs = await self._describe(link)
+            self._context, self._origin = specs.context, self._origin or specs.model or ""
             if self._torn:
+                specs = replace(specs, instance=None)
                 await self._load(link, self._origin)
             async with asyncio.timeout(START_SECONDS):
                 await link.fetch(self._RESUME, {})  # a driver may have been killed during a pause

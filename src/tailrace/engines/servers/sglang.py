@@ -74,16 +74,16 @@ class SGLang(Server):
     _PAUSE, _RESUME = "/pause_generation", "/continue_generation"
     _interval: int | None = None
 
-    async def _describe(self, link: Link) -> tuple[Specs, str]:
+    async def _describe(self, link: Link) -> Specs:
         settings = await link.call("/server_info", reply=_Settings)
         replicas = settings.internal_states or [_Replica()]
         self._interval = None if settings.incremental_streaming_output else INTERVAL
-        specs = Specs(
+        return Specs(
             context=settings.max_req_input_len,  # a sample may have to continue from any length
             max_sequences=sum(replica.effective_max_running_requests_per_dp for replica in replicas),
             max_tokens=settings.max_total_num_tokens * len(replicas),
+            model=(await link.call("/model_info", reply=_Model)).model_path,
         )
-        return specs, (await link.call("/model_info", reply=_Model)).model_path
 
     def _body(self, request: Request, budget: int, seed: int, sampling: dict[str, Any]) -> dict[str, Any]:
         own = {"max_new_tokens": budget, "sampling_seed": seed, "stream_interval": self._interval}

@@ -76,7 +76,7 @@ class VLLM(Server):
             raise InputError(f"model must be a name that the server serves, not {model!r:.80}")
         self._model = model
 
-    async def _describe(self, link: Link) -> tuple[Specs, str]:
+    async def _describe(self, link: Link) -> Specs:
         models = {model.id: model for model in (await link.call("/v1/models", reply=_Models)).data}
         self._model = self._model or next(iter(models))  # for good: another model may come up at this address
         if self._model not in models:
@@ -90,8 +90,14 @@ class VLLM(Server):
                 sequences = max(int(config["scheduler_config"]["max_num_seqs"] * replicas), 1)
         _, metrics = await link.fetch("/metrics")
         tokens = sum(map(_cache_size, re.findall(rb"(?m)^vllm:cache_config_info\{.*", metrics)))
-        specs = Specs(context=model.max_model_len, max_sequences=sequences, max_tokens=tokens or None)
-        return specs, model.root or model.id
+        began = re.search(rb"(?m)^process_start_time_seconds ([\d.e+]+)", metrics)
+        return Specs(
+            context=model.max_model_len,
+            max_sequences=sequences,
+            max_tokens=tokens or None,
+            model=model.root or model.id,
+            instance=began[1].decode() if began else None,
+        )
 
     def _body(self, request: Request, budget: int, seed: int, sampling: dict[str, Any]) -> dict[str, Any]:
         return {

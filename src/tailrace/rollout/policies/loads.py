@@ -50,7 +50,7 @@ class Review(NamedTuple):
 class Loads:
     def __init__(self, slots: list[Slot]) -> None:
         self.booked: dict[Sample, tuple[int, Stake]] = {}  # the running samples, and their slots' indices
-        self._slots, self.engines = slots, len(slots)
+        self._slots, self.specs = slots, [slot.specs for slot in slots]
         # Measured costs are noisy, so all engines get the median, and their progress tells them apart.
         costs = [slot.specs.costs for slot in slots] or [Costs()]
         step, sequence, token, prefill = np.median(list(map(astuple, costs)), axis=0)

@@ -32,6 +32,7 @@ class Tail(Policy):
         self._targets: dict[Sample, Slot] = {}  # of the samples that are being stopped in order to move
         self._moved: list[tuple[Sample, Slot]] = []
         self._blocked = False  # the first in line fits nowhere
+        self._outdated = False  # an engine is new, or has come back with other specs
         self._next_review = self._next_survey = 0  # in tokens generated
         self._patience = 0  # how many samples may come or go before a review
 
@@ -62,11 +63,12 @@ class Tail(Policy):
 
     def changed(self, slot: Slot) -> None:
         self._blocked, self._next_survey = False, 0
+        self._outdated |= self._loads.specs[slot.index : slot.index + 1] != [slot.specs]
 
     def starts(self) -> Iterator[tuple[Sample, Slot]]:
-        if self._loads.engines < len(self.slots):
+        if self._outdated:
             booked, self._loads = self._loads.booked, Loads(self.slots)
-            self._loads.booked, self._patience = booked, 0
+            self._loads.booked, self._patience, self._outdated = booked, 0, False
         if self._moved:
             yield from self._arrivals()
         if not self._loads.booked and not self._waiting.peek():
