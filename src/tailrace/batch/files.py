@@ -1,35 +1,26 @@
 """Batches in files. A reader sees the old file or the whole new one, also after a crash."""
 
 import os
-import secrets
 from pathlib import Path
 
 import numpy as np
 
+from tailrace._files import replacing
 from tailrace.batch import formats
 from tailrace.batch.columns import Parts
 
 
 def save(parts: Parts, path: str | os.PathLike[str]) -> None:
     path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Hidden and with another suffix, so that a reader of the folder passes it by.
-    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
-    try:
-        with draft.open("xb") as file:
-            if path.suffix.lower() == ".parquet":
-                from tailrace.batch import parquet
+    with replacing(path) as file:
+        if path.suffix.lower() == ".parquet":
+            from tailrace.batch import parquet
 
-                parquet.write(parts, file)
-            elif path.suffix.lower() == ".json":
-                file.write(formats.to_json(parts))
-            else:
-                file.writelines(formats.to_pieces(parts))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+            parquet.write(parts, file)
+        elif path.suffix.lower() == ".json":
+            file.write(formats.to_json(parts))
+        else:
+            file.writelines(formats.to_pieces(parts))
 
 
 def load(path: str | os.PathLike[str]) -> Parts:

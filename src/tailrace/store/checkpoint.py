@@ -5,7 +5,6 @@ The first section is a JSON manifest, and the others are batches in the bytes fo
 
 import contextlib
 import os
-import secrets
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import msgspec
 import numpy as np
 
+from tailrace._files import replacing
 from tailrace.batch import Batch, formats
 from tailrace.batch.cells import reading
 from tailrace.errors import FormatError
@@ -45,25 +45,18 @@ class Checkpoint(NamedTuple):
 
 def write(path: str | os.PathLike[str], contents: m.Contents, payloads: Sequence[Any]) -> None:
     """A reader sees the old file or the whole new one, also after a crash."""
-    path, remaining = Path(path), iter(payloads)
+    remaining = iter(payloads)
     partitions = {found.partition: Partition(found.ids, state) for found, state in contents.partitions}
     manifest = msgspec.json.encode(Manifest(contents.settings, partitions))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
-    try:
-        with draft.open("xb") as file:
-            file.writelines([_PREFIX.pack(MAGIC, VERSION, zlib.crc32(manifest)), _SIZE.pack(len(manifest))])
-            file.write(manifest)
-            for found, _ in contents.partitions:
-                for batch in chunks.batches(found, list(islice(remaining, len(found.chunks)))):
-                    pieces = formats.to_pieces(batch.with_info(partition=found.partition)._parts)
-                    file.writelines([_SIZE.pack(sum(map(len, pieces))), *pieces])
-            file.write(_SIZE.pack(0))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(Path(path)) as file:
+        file.writelines(
+            [_PREFIX.pack(MAGIC, VERSION, zlib.crc32(manifest)), _SIZE.pack(len(manifest)), manifest]
+        )
+        for found, _ in contents.partitions:
+            for batch in chunks.batches(found, list(islice(remaining, len(found.chunks)))):
+                pieces = formats.to_pieces(batch.with_info(partition=found.partition)._parts)
+                file.writelines([_SIZE.pack(sum(map(len, pieces))), *pieces])
+        file.write(_SIZE.pack(0))
 
 
 @contextlib.contextmanager

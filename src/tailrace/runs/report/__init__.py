@@ -5,9 +5,9 @@ templates lay those out.
 """
 
 import os
-import secrets
 from pathlib import Path
 
+from tailrace._files import replacing
 from tailrace.runs.reader import RunReader
 from tailrace.runs.report import charts, timeline
 from tailrace.runs.report.history import History
@@ -40,10 +40,6 @@ def write_report(path: str | os.PathLike[str]) -> Path:
         histogram=charts.histogram(samples.lengths, samples.cut_lengths),
         lines=charts.lines(history),
     )
-    draft, target = run.path / f".{secrets.token_hex(8)}.tmp", run.path / NAME
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
-    return target
+    with replacing(run.path / NAME) as file:
+        file.write(text.encode())
+    return run.path / NAME
