@@ -1,4 +1,5 @@
 import copy
+import datetime
 import json
 import mmap
 import pickle
@@ -142,6 +143,25 @@ def test_parquet_is_natural_for_pandas(folder):
     assert list(frame["prompt"][0]) == [{"role": "user", "content": "é?"}]
     assert frame["id_"][2] == 9
     assert strict_json(frame["odd"][0]) == {"$float": "NaN"}
+
+
+@pytest.mark.parametrize(
+    ("cell", "stored"),
+    [
+        (datetime.date.min, "date32[day]"),
+        (datetime.datetime.max, "timestamp[us]"),
+        (datetime.time(1, 2, 3, 4), "time64[us]"),
+        (datetime.timedelta(-1, 2, 3), "duration[us]"),
+        (datetime.timedelta.max, "string"),
+        (datetime.timedelta.min, "string"),
+        (datetime.time(1, tzinfo=datetime.UTC), "string"),
+        (datetime.datetime(2020, 1, 1, fold=1), "string"),
+    ],
+)
+def test_parquet_holds_times_as_such_where_that_is_exact(folder, cell, stored):
+    Batch({"when": [cell, None]}).save(folder / "a.parquet")
+    assert str(pq.read_schema(folder / "a.parquet").field("when").type) == stored
+    assert repr(list(Batch.load(folder / "a.parquet")["when"])) == repr([cell, None])
 
 
 def test_parquet_with_several_row_groups(folder):

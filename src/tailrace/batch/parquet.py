@@ -1,5 +1,6 @@
 """The Parquet format: an ordinary table for pandas and `datasets`, with metadata to read it back exactly."""
 
+import datetime
 import math
 from typing import Any, BinaryIO, Literal
 
@@ -20,6 +21,12 @@ from tailrace.errors import FormatError, InputError
 _KEY = b"tailrace"
 _GROUP_BYTES = 256 << 20
 _SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string(), bytes: pa.binary()}
+_TIMES = {
+    datetime.date: pa.date32(),
+    datetime.datetime: pa.timestamp("us"),
+    datetime.time: pa.time64("us"),
+    datetime.timedelta: pa.duration("us"),
+}
 _NATIVE_DEPTH = 8
 # These are widened and narrowed as bits, since a cast would change a NaN's.
 _UPPER_HALF_OF = {torch.bfloat16: torch.float32, torch.float8_e5m2: torch.float16}
@@ -202,12 +209,20 @@ def _native_type(values: list[Any], depth: int) -> Any:
         raise _NotNative
     if kind in _SCALARS:
         return _SCALARS[kind]
+    if kind in _TIMES and all(map(_is_plain_time, values)):
+        return _TIMES[kind]
     if kind is list:
         return pa.list_(_native_type([item for value in values for item in value], depth + 1))
     keys = list(values[0]) if kind is dict else []
     if not keys or any(type(key) is not str for key in keys) or any(list(value) != keys for value in values):
         raise _NotNative
     return pa.struct([(key, _native_type([value[key] for value in values], depth + 1)) for key in keys])
+
+
+def _is_plain_time(value: Any) -> bool:
+    if isinstance(value, datetime.timedelta):
+        return abs(value // value.resolution) < 2**63
+    return not getattr(value, "tzinfo", None) and not getattr(value, "fold", 0)
 
 
 def _share(value: Any, known: dict[Any, Any]) -> Any:
