@@ -176,6 +176,13 @@ def test_a_stream_with_evaluations_between_its_batches(tmp_path):
     assert "imulated" not in words(page)
 
 
+def test_the_idle_share_is_that_of_the_lanes_where_a_batch_has_loads_alone(tmp_path):
+    with Run(tmp_path) as run:
+        run.add(tr.Batch(), metrics={"time": 6}, loads=[(0, 0, 1), (6, 0, 0)])
+        run.add(tr.Batch(), metrics={"time": 10, "seconds": 4, "idle_share": 0.5}, loads=[(8, 0, 1)])
+    assert "Idle 20.0%" in words(write_report(tmp_path), "figures")
+
+
 def test_figures_and_the_choice_of_groups(tmp_path, rows):
     with Run(tmp_path) as run:
         for group in range(20):

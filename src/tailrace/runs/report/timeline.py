@@ -31,6 +31,7 @@ class Timeline(NamedTuple):
     engines: int
     per_lane: int
     peak: int  # running samples at a lane's full height
+    idle_share: float
     idlest: list[tuple[int, float]]  # engine, idle share
     every: int  # batches from one boundary to the next
     boundaries: list[charts.Tick]
@@ -82,7 +83,19 @@ def draw(run: RunReader, history: History, start: float, end: float, *, peak: in
     size, unit = text.time_unit(end - start)
     ticks = charts.ticks(start / size, end / size, f" {unit}")
     columns = round(COLUMNS * (end - start) / (history.seconds - start))
-    return Timeline(lanes, engines, per_lane, peak, idlest, every, boundaries, restarts, ticks, columns)
+    return Timeline(
+        lanes,
+        engines,
+        per_lane,
+        peak,
+        float(shares.mean()),
+        idlest,
+        every,
+        boundaries,
+        restarts,
+        ticks,
+        columns,
+    )
 
 
 def measure(run: RunReader, history: History, start: float, end: float) -> Loads | None:
