@@ -119,11 +119,12 @@ def test_bad_input_is_named_and_stores_nothing(store):
     meta = store.put(rows(1))
     for call, text in [
         (lambda: store.put(rows(2).with_columns(odd=[1, object()])), "column 'odd'"),
-        (lambda: store.put({"a": 1}), "takes a Batch"),
+        (lambda: store.put({"a": 1}), "must be a Batch"),
         (lambda: store.put(rows(1), 3), "partition"),
         (lambda: store.put(rows(1), "\ud800"), "Unicode"),
         (lambda: store.put(rows(1), timeout=-1), "timeout"),
         (lambda: store.get(meta, "tokens"), "list of names"),
+        (lambda: claimed(store, tokens=9, by=["tokens", "tokens"]), "none twice"),
         (lambda: store.get(meta, partition="eval"), "partition 'train'"),
         (lambda: store.update(meta, rows(2)), "same ids.* only one of them has 'r1'"),
         (lambda: store.update(meta, tr.Batch({"score": [1]})), "ids=meta.ids"),

@@ -176,7 +176,7 @@ class Batch:
         """The rows of all parts. Those that have rows must have the same columns, and ids of their own."""
         parts = list(parts)
         for part in parts:
-            _need_batch("concat", part)
+            need_batch("each part of a concat", part)
         info = _merged_info(parts)
         parts = [part for part in parts if len(part)] or parts[:1] or [Batch()]
         for part in parts:
@@ -267,7 +267,7 @@ class Batch:
 
     def join(self, other: "Batch") -> "Batch":
         """Add the columns of `other`, which has the same ids in any order. Columns in both must be equal."""
-        _need_batch("join", other)
+        need_batch("the other side of a join", other)
         if self._ids != other._ids:
             rows = other._ids.rows_of(self._ids)
             taken = {name: columns.take(column, rows) for name, column in other.items()}
@@ -326,9 +326,10 @@ class Batch:
         return Batch._new, columns.pickled((self._columns, self._ids, self._info), {})
 
 
-def _need_batch(action: str, value: Any) -> None:
+def need_batch(what: str, value: Any) -> Batch:
     if not isinstance(value, Batch):
-        raise InputError(f"{action} needs a Batch, not {reprlib.repr(value)}")
+        raise InputError(f"{what} must be a Batch, not {reprlib.repr(value)}")
+    return value
 
 
 def _as_dict(what: str, mapping: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import reprlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, pairwise
 from typing import Any, NamedTuple, NoReturn
 
@@ -194,3 +194,18 @@ def _pickled_all(values: Sequence[Any], done: dict[int, Any]) -> Sequence[Any]:
     if any(issubclass(kind, Tensor | dict | list | tuple) for kind in set(map(type, values))):
         return [pickled(value, done) for value in values]
     return values
+
+
+def column_names(what: str, names: str | Iterable[str]) -> list[str]:
+    listed: list[Any] = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if not all(isinstance(name, str) for name in listed):
+        raise InputError(f"{what} must be a column's name or a list of names, not {reprlib.repr(names)}")
+    return list(map(str, listed))
+
+
+def counted_columns(by: str | Iterable[str]) -> list[str]:
+    """The argument `by`: the columns whose lengths add up to a row's tokens."""
+    names = column_names("by", by)
+    if not names or len(set(names)) < len(names):
+        raise InputError(f"by must name at least one column, and none twice, not {reprlib.repr(names)}")
+    return names

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 from tailrace.batch import Batch, formats
-from tailrace.collectives.layout import blank, common_layout, layout_of, need_batch, placed
+from tailrace.batch.batch import need_batch
+from tailrace.collectives.layout import blank, common_layout, layout_of, placed
 from tailrace.collectives.ranks import Group, Pieces, Ranks
 from tailrace.errors import InputError
 

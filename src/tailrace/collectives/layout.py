@@ -1,7 +1,6 @@
 """What the ranks must know of each other's columns."""
 
 import math
-import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,17 +8,12 @@ import numpy as np
 import torch
 
 from tailrace.batch import Batch, Ragged
+from tailrace.batch.batch import need_batch
 from tailrace.batch.indices import Ints
 from tailrace.batch.tensors import dtype_name, from_raw
 from tailrace.errors import InputError
 
 Layout = dict[str, list[Any]]  # each column's kind, and unless it holds cells its dtype and trailing shape
-
-
-def need_batch(name: str, value: Any) -> Batch:
-    if not isinstance(value, Batch):
-        raise InputError(f"{name} must be a Batch, not {reprlib.repr(value)}")
-    return value
 
 
 def layout_of(batch: Batch) -> tuple[int, Layout]:
@@ -77,13 +71,6 @@ def placed(batch: Batch, like: Batch | None = None) -> Batch:
         elif not isinstance(column, list):
             columns[name] = column.detach().to(devices.get(name))
     return batch.with_columns(columns)
-
-
-def names_of(by: str | Sequence[str]) -> list[str]:
-    names = list(by) if isinstance(by, list | tuple) else [by]
-    if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
-        raise InputError(f"by must name a column, or several different ones, not {reprlib.repr(by)}")
-    return list(map(str, names))
 
 
 def lengths_of(batch: Batch, names: Sequence[str]) -> Ints:

@@ -7,9 +7,10 @@ import numpy as np
 
 from tailrace.balance.planner import Cost
 from tailrace.batch import Batch
+from tailrace.batch.columns import counted_columns
 from tailrace.batch.indices import Ints
 from tailrace.collectives.batches import exchange, gather
-from tailrace.collectives.layout import lengths_of, names_of
+from tailrace.collectives.layout import lengths_of
 from tailrace.collectives.ranks import Group, Ranks
 from tailrace.collectives.targets import targets
 from tailrace.errors import InputError, real_number
@@ -63,7 +64,7 @@ def rebalance(
     ranks = Ranks("rebalance", group)
 
     def measure() -> tuple[str, Batch]:
-        names = names_of(by)
+        names = counted_columns(by)
         lengths = lengths_of(batch, names)
         costs = np.asarray(lengths if cost is None else cost(lengths), np.float64)
         if costs.shape != lengths.shape or not (np.isfinite(costs) & (costs >= 0)).all():

@@ -10,7 +10,8 @@ import torch
 from tailrace.balance import Plan, plan
 from tailrace.balance.planner import Cost
 from tailrace.batch import Batch, Ragged
-from tailrace.collectives.layout import Layout, blank, common_layout, layout_of, lengths_of, names_of, placed
+from tailrace.batch.columns import counted_columns
+from tailrace.collectives.layout import Layout, blank, common_layout, layout_of, lengths_of, placed
 from tailrace.collectives.ranks import Group, Ranks
 
 
@@ -56,13 +57,13 @@ def micro_batches(
 
     def describe() -> tuple[str, Any]:
         nonlocal steps
-        names = names_of(by)
+        names = counted_columns(by)
         steps = split(lengths_of(batch, names), min_steps=min_steps)
         terms = f"by={names} and step_multiple={step_multiple}"
         return terms, (steps.steps, layout_of(batch), _unlike(batch, names))
 
     counts, layouts, unlike = zip(*ranks.share(describe), strict=True)
-    layout, names, count = common_layout(layouts), names_of(by), max(counts)
+    layout, names, count = common_layout(layouts), counted_columns(by), max(counts)
     if steps.steps < count:
         spread = split(lengths_of(batch, names), min_steps=count)
         # Planning is a heuristic, and need not find a count only because it found a lower one.

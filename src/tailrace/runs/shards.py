@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tailrace.batch import Batch, cells
+from tailrace.batch.batch import need_batch
 from tailrace.errors import InputError
 from tailrace.rollout.call import beside
 from tailrace.runs import layout
@@ -35,8 +36,7 @@ _JSON = _Type(pa.string(), True)
 
 def samples(batch: Batch, tokenizer: Any) -> Batch:
     """The rows to store. `id` and `response` are the folder's names, so a prompt's own move aside."""
-    if not isinstance(batch, Batch):
-        raise InputError(f"batch must be a Batch, not {batch!r:.80}")
+    need_batch("batch", batch)
     columns = beside({"id": None, "response": None}, {name: batch[name] for name in batch.columns})
     del columns["id"], columns["response"]
     if tokenizer is not None and len(batch):

@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tailrace.batch import Batch
+from tailrace.batch.batch import need_batch
+from tailrace.batch.columns import counted_columns
 from tailrace.batch.ids import Ids
 from tailrace.errors import InputError, StoreError, require_ray, some, whole_number
 from tailrace.store import checkpoint, chunks, local
@@ -98,7 +100,9 @@ class Store:
 
     def put(self, batch: Batch, partition: str = "train", *, timeout: float | None = None) -> BatchMeta:
         """Add rows, or add or replace columns of rows that exist. Only a put with new rows waits for room."""
-        lengths = self._write(_batch(batch), _name("partition", partition), deadline_after(timeout), add=True)
+        lengths = self._write(
+            need_batch("batch", batch), _name("partition", partition), deadline_after(timeout), add=True
+        )
         return BatchMeta(self, partition, batch.ids, lengths, batch.info)
 
     def update(self, meta: BatchMeta, batch: Batch) -> BatchMeta:
@@ -108,7 +112,7 @@ class Store:
         partition, _, stored = self._rows(meta, None)
         if meta._sources is not None and meta.ids != stored:
             raise InputError("copies that take() made are no rows of the store: put() them as new rows")
-        ids = _batch(batch).ids
+        ids = need_batch("batch", batch).ids
         try:
             order = slice(None) if ids == meta.ids else ids.rows_of(meta.ids)
         except InputError:
@@ -282,7 +286,7 @@ def _claim(
     ):
         raise InputError(f"a claim needs rows, tokens or both, or else groups and group_size, not {amounts}")
     columns = _names("columns", columns)
-    by = columns[:1] if by is None else _names("by", [by] if isinstance(by, str) else by)
+    by = columns[:1] if by is None else counted_columns(by)
     if tokens and not by:
         raise InputError("a token budget needs `by`: the ragged columns whose lengths count")
     return m.Claim(_name("partition", partition), _name("task", task), columns, by=by, **amounts)
@@ -291,12 +295,6 @@ def _claim(
 def _settings(max_bytes: int | None, attempts: int) -> m.Settings:
     limit = None if max_bytes is None else min(whole_number("max_bytes", max_bytes, 1), 2**62)
     return m.Settings(limit, min(whole_number("attempts", attempts, 1), 2**62))
-
-
-def _batch(batch: Any) -> Batch:
-    if not isinstance(batch, Batch):
-        raise InputError(f"the store takes a Batch, not {reprlib.repr(batch)}")
-    return batch
 
 
 def _name(what: str, name: Any) -> str:

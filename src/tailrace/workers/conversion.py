@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tailrace.batch import Batch
-from tailrace.batch.columns import same
+from tailrace.batch.columns import column_names, same
 from tailrace.errors import InputError
 from tailrace.store import BatchMeta
-from tailrace.workers.rows import aligned, column_names
+from tailrace.workers.rows import aligned
 
 Function = Callable[..., Any]
 Reader = Callable[[list[str] | None], Batch]  # an argument's columns, as they were when it was fetched

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from tailrace.balance import plan
 from tailrace.batch import Batch, Ragged, columns
+from tailrace.batch.columns import counted_columns
 from tailrace.batch.ids import Ids
 from tailrace.batch.indices import Ints
 from tailrace.errors import InputError
 from tailrace.store import BatchMeta
 from tailrace.workers.conversion import Arguments, Function, through_store
-from tailrace.workers.rows import aligned, column_names, in_order
+from tailrace.workers.rows import aligned, in_order
 
 Rows = Batch | BatchMeta
 SPLITTING = ("even", "balanced")
@@ -35,9 +36,7 @@ class Dispatch:
             raise InputError(f"dispatch must be one of {', '.join(map(repr, modes))}, not {mode!r}")
         if by is not None and mode != "balanced":
             raise InputError(f"by={by!r} needs dispatch='balanced', not {mode!r}")
-        self.mode, self.by = mode, column_names("by", "tokens" if by is None else by)
-        if not self.by:
-            raise InputError("by must name at least one column")
+        self.mode, self.by = mode, counted_columns("tokens" if by is None else by)
 
     def split(self, arguments: Arguments, count: int) -> list[tuple[Shard, Arguments]]:
         """Every Batch and BatchMeta is split alike. Other arguments go to each shard."""

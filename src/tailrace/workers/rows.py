@@ -1,7 +1,5 @@
 """Matching rows by id: which of its input's rows each row of a result belongs to."""
 
-import reprlib
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,13 +7,6 @@ import numpy as np
 from tailrace.batch import Batch
 from tailrace.batch.ids import _LETTERS, _MADE_UP_LENGTH, Ids
 from tailrace.errors import InputError, some
-
-
-def column_names(what: str, names: str | Iterable[str]) -> list[str]:
-    listed: list[Any] = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
-    if not all(isinstance(name, str) for name in listed):
-        raise InputError(f"{what} must be a column's name or a list of names, not {reprlib.repr(names)}")
-    return listed
 
 
 def in_order(rows: Any, ids: Ids, what: str) -> Any:

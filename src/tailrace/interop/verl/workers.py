@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tailrace.batch import Batch
+from tailrace.batch.columns import column_names
 from tailrace.errors import InputError
 from tailrace.interop import _foreign
 from tailrace.interop.tensordict import from_tensordict, to_tensordict
@@ -15,7 +16,6 @@ from tailrace.interop.verl.results import Layout, unpadded
 from tailrace.store import BatchMeta
 from tailrace.workers.conversion import Arguments, Function, Reader, around, fetched, owner, stored
 from tailrace.workers.dispatch import SPLITTING, Dispatch, Shard, joined
-from tailrace.workers.rows import column_names
 
 
 @dataclass(frozen=True)
