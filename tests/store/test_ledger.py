@@ -80,7 +80,11 @@ class Machine(RuleBasedStateMachine):
         else:
             assert isinstance(reply, m.Done | m.Found)
             for row, id in enumerate(ids):
-                self.rows.setdefault(id, {}).update({name: values[name][row] for name in columns})
+                had = set(self.rows.setdefault(id, {}))
+                self.rows[id].update({name: values[name][row] for name in columns})
+                for task, needs in NEEDS.items():  # a row that failed without its columns is ready with them
+                    if not needs <= had and needs <= self.rows[id].keys():
+                        self.states.pop((task, id), None)
             if isinstance(reply, m.Found):
                 self.moves.append((reply.chunks[0], read(reply, payloads, reply.ids)))
 

@@ -186,6 +186,20 @@ def test_an_exception_gives_rows_back_until_they_fail(store):
     assert "task 't' failed" in task(store, "next")["failed"]["r0"]
 
 
+def test_a_row_that_failed_for_a_column_is_delivered_once_it_has_it(store):
+    meta = store.put(rows(1))
+    store.seal()
+    for _ in range(2):
+        with pytest.raises(ValueError), store.claim("audit", columns=["tokens"], rows=1, timeout=0):
+            raise ValueError
+    assert drain(store, "train", columns=["score"], rows=1) == []
+    store.update(meta, tr.Batch({"other": [1]}, ids=meta.ids))
+    assert list(task(store, "train")["failed"]) == ["r0"]
+    store.update(meta, tr.Batch({"score": [1]}, ids=meta.ids))
+    assert drain(store, "train", columns=["score"], rows=1) == [["r0"]]
+    assert (task(store, "train")["failed"], list(task(store, "audit")["failed"])) == ({}, ["r0"])
+
+
 def test_a_sealed_partition_takes_columns_but_no_rows(store):
     store.put(rows(1))
     store.seal()

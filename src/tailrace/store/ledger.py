@@ -261,12 +261,15 @@ class Ledger:
 
     @staticmethod
     def _nothing_comes(partition: Partition, task: Task) -> bool:
-        """Whether no row can still gain its columns. One that another task failed on never will."""
+        """Whether no row is still expected to gain its columns. One that another task failed on is not.
+
+        Tasks that have yet to start are not waited for: stages that run one after another would deadlock.
+        """
         tasks = partition.tasks.values()
         for other in tasks if task.lacking else ():
             for slot in list(filter(task.is_lacking, other.failed)):
                 if not any(slot in third.ready or slot in third.held for third in tasks):
-                    task.failed[slot] = f"it lacks a column, and task {other.name!r} failed on it"
+                    task.fail_lacking(slot, other.name)
         return not task.lacking
 
     def _finish(self, owner: Hashable, finish: m.Finish) -> Answer:

@@ -14,6 +14,8 @@ from tailrace.errors import InputError
 from tailrace.store.messages import GROUP, LENGTH, Claim, Granted, Group, Progress, Seat
 from tailrace.store.table import Table
 
+_LACKS = "it lacks a column"  # how the reason starts for the one failure that a later write undoes
+
 
 @dataclass(eq=False)
 class Holding:
@@ -61,7 +63,11 @@ class Task:
         if self.group_size:
             groups = self.table.groups
             self._withdraw([slot for slot in slots if self.ready.get(slot) != groups.get(slot)])
-        slots = list(filter(self.is_lacking, self.table.having(slots, self.columns)))
+        slots = self.table.having(slots, self.columns)
+        for slot in slots if self.failed else ():
+            if self.failed.get(slot, "").startswith(_LACKS):
+                del self.failed[slot]
+        slots = list(filter(self.is_lacking, slots))
         for slot in reversed(slots) if first else slots:
             group = self.ready[slot] = self.table.groups.get(slot) if self.group_size else None
             if first:
@@ -118,6 +124,9 @@ class Task:
                 if self.attempts[slot] >= most_attempts:
                     self.failed[slot] = reason
         self.offer(slots, first=True)
+
+    def fail_lacking(self, slot: int, other: str) -> None:
+        self.failed[slot] = f"{_LACKS}, and task {other!r} failed on it"
 
     def fail_broken_groups(self) -> None:
         reason = f"the partition ended with fewer than {self.group_size} rows of its {GROUP}"
