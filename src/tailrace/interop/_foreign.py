@@ -1,6 +1,5 @@
 """How ids, lists of sequences and jagged rows travel in containers that have no place for them."""
 
-import reprlib
 from collections.abc import Iterable, Sequence
 from importlib import import_module
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tailrace.batch import Batch, Ragged
+from tailrace.batch.batch import need_batch
 from tailrace.errors import InputError
 
 OURS = "tailrace."  # starts every key that an adapter adds
@@ -26,8 +26,7 @@ def peer(name: str) -> Any:
 
 
 def check_exportable(batch: Batch) -> None:
-    if not isinstance(batch, Batch):
-        raise InputError(f"a Batch is needed, not {reprlib.repr(batch)}")
+    need_batch("batch", batch)
     if taken := [key for key in (*batch.columns, *batch.info) if str(key).startswith(OURS)]:
         raise InputError(f"names that start with {OURS!r} are the adapters' own: rename {taken}")
 
