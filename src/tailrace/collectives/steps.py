@@ -53,19 +53,21 @@ def micro_batches(
     """
     ranks = Ranks("micro_batches", group)
     split = partial(plan, max_tokens=max_tokens, step_multiple=step_multiple, cost=cost)
-    steps = plan([])
+    names: list[str] = []
+    lengths, steps = np.zeros(0, np.int64), plan([])
 
     def describe() -> tuple[str, Any]:
-        nonlocal steps
+        nonlocal names, lengths, steps
         names = counted_columns(by)
-        steps = split(lengths_of(batch, names), min_steps=min_steps)
+        lengths = lengths_of(batch, names)
+        steps = split(lengths, min_steps=min_steps)
         terms = f"by={names} and step_multiple={step_multiple}"
         return terms, (steps.steps, layout_of(batch), _unlike(batch, names))
 
     counts, layouts, unlike = zip(*ranks.share(describe), strict=True)
-    layout, names, count = common_layout(layouts), counted_columns(by), max(counts)
+    layout, count = common_layout(layouts), max(counts)
     if steps.steps < count:
-        spread = split(lengths_of(batch, names), min_steps=count)
+        spread = split(lengths, min_steps=count)
         # Planning is a heuristic, and need not find a count only because it found a lower one.
         more = ((0, 0), (0, count - steps.steps))
         padded = Plan(steps.order, np.pad(steps.sizes, more), np.pad(steps.tokens, more))
