@@ -1,10 +1,5 @@
 """What tailrace raises. Each error is also the builtin that a caller would expect, and pickles."""
 
-import importlib.util
-import math
-import operator
-from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 __all__ = [
@@ -89,42 +84,3 @@ class LimitError(TailraceError, RuntimeError):
             "time": "spent its time",
         }
         return f"the episode has {causes.get(self.reason, 'ended')}"
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    """Return the argument `name` as an int, or refuse it."""
-    try:
-        number = operator.index(value)
-    except TypeError:
-        number = None
-    if number is None or isinstance(value, bool) or number < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
-    return number
-
-
-def real_number(name: str, value: Any, least: float, most: float = math.inf, *, above: bool = False) -> float:
-    """Return the argument `name` as a finite float, or refuse it. With `above`, `least` itself is too low."""
-    number = float(value) if isinstance(value, Real) else math.nan
-    if not (math.isfinite(number) and least <= number <= most) or (above and number == least):
-        bounds = f"{'above' if above else 'of at least'} {least}" + f" and at most {most}" * (most < math.inf)
-        raise InputError(f"{name} must be a finite number {bounds}, not {value!r}")
-    return number
-
-
-def describe(error: BaseException) -> str:
-    """An error as the reason for something else."""
-    if isinstance(error, TailraceError):
-        return str(error)
-    if isinstance(error, TimeoutError) and not error.args:
-        return "no answer in time"
-    return f"{type(error).__name__}: {error}"
-
-
-def require_ray() -> None:
-    if importlib.util.find_spec("ray") is None:
-        raise InputError("Ray is not installed: run pip install '.[ray]' in a clone of tailrace")
-
-
-def some(names: Sequence[str]) -> str:
-    """The first few names, for a message."""
-    return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from tailrace._checks import whole_number
 from tailrace.balance.packing import ascending, totals
 from tailrace.balance.result import Ints, Plan
 from tailrace.balance.search import Problem, solve
-from tailrace.errors import InputError, whole_number
+from tailrace.errors import InputError
 
 Cost = Callable[[Ints], ArrayLike]
 

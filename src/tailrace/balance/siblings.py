@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tailrace._checks import whole_number
 from tailrace.balance.planner import Cost, plan
 from tailrace.balance.result import Ints, Plan
-from tailrace.errors import InputError, whole_number
+from tailrace.errors import InputError
 
 PROMPT = "prompt_ids"  # the column that siblings share
 

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tailrace._checks import some, whole_number
 from tailrace.batch import columns, files, formats, plans, sampled
 from tailrace.batch.columns import Cells, Column, Parts, as_column, same, share_offsets
 from tailrace.batch.ids import Ids
 from tailrace.batch.indices import as_offsets, as_row, as_rows, is_one_index, offsets_of
 from tailrace.batch.ragged import Ragged
-from tailrace.errors import InputError, some, whole_number
+from tailrace.errors import InputError
 
 if TYPE_CHECKING:
     from tailrace.balance import Plan

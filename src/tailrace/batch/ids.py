@@ -11,11 +11,12 @@ from typing import Any, overload
 import numpy as np
 import torch
 
+from tailrace._checks import some
 from tailrace.batch.indices import Ints, has_repeats, is_one_index, offsets_of
 from tailrace.batch.ragged import Ragged
 from tailrace.batch.sampled import HINT, is_sampled
 from tailrace.batch.tensors import from_raw, windows
-from tailrace.errors import InputError, some
+from tailrace.errors import InputError
 
 _LETTERS = b"0123456789abcdefghjkmnpqrstvwxyz" * 8  # a letter for each value of a random byte
 # Made-up ids say so themselves, since a flag beside them would be lost in files and in other frameworks.

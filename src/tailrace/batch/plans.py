@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from tailrace._checks import whole_number
 from tailrace.batch.columns import as_column
 from tailrace.batch.indices import Ints, as_ints, sorting
 from tailrace.batch.ragged import Ragged
-from tailrace.errors import InputError, whole_number
+from tailrace.errors import InputError
 
 if TYPE_CHECKING:
     from tailrace.balance import Plan

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tailrace._checks import whole_number
 from tailrace.batch import tensors
 from tailrace.batch.indices import (
     Ints,
@@ -20,7 +21,7 @@ from tailrace.batch.indices import (
     offsets_of,
     spread,
 )
-from tailrace.errors import InputError, whole_number
+from tailrace.errors import InputError
 
 
 class Ragged:

@@ -11,7 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tailrace.errors import InputError, describe
+from tailrace._checks import describe
+from tailrace.errors import InputError
 
 
 def load(flag: str, given: str, arguments: Sequence[str]) -> Callable[..., Any]:

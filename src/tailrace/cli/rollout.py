@@ -10,12 +10,13 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from tailrace._checks import real_number, whole_number
 from tailrace.cli import functions, summary, terminal
 from tailrace.cli.launch import Launch, LaunchArgs, LaunchPython, launched
 from tailrace.cli.model import look_up
 from tailrace.cli.prompts import Encoding, Layout, PromptColumn, Sources
 from tailrace.engines import VLLM, Engine, Local, SGLang
-from tailrace.errors import InputError, RolloutError, real_number, whole_number
+from tailrace.errors import InputError, RolloutError
 from tailrace.prompts.encoding import TOO_LONG, Encoder
 from tailrace.prompts.reader import Prompts, open_table
 from tailrace.rollout import Limits, Sampling

@@ -8,11 +8,12 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from tailrace._checks import real_number, whole_number
 from tailrace.cli import terminal
 from tailrace.engines.simulated.roofline import DRAFT_ACCEPTANCE
 from tailrace.engines.simulated.simulation import Simulation, Step
 from tailrace.engines.simulated.traces import MAX_SEQUENCES, MAX_TOKENS, read_trace
-from tailrace.errors import InputError, real_number, whole_number
+from tailrace.errors import InputError
 from tailrace.rollout.core import policies
 from tailrace.rollout.engine import Costs, Specs
 from tailrace.runs import Run, RunReader

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tailrace._checks import real_number
 from tailrace.balance.planner import Cost
 from tailrace.balance.siblings import PROMPT, Siblings, costs_of, group_labels, numbered
 from tailrace.batch import Batch
@@ -14,7 +15,6 @@ from tailrace.collectives.batches import exchange, gather
 from tailrace.collectives.layout import lengths_of
 from tailrace.collectives.ranks import Group, Ranks
 from tailrace.collectives.targets import targets
-from tailrace.errors import real_number
 
 _BARE = "<outputs>"  # the column in which outputs that are no Batch travel
 

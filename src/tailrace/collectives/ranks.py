@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tailrace import errors
+from tailrace._checks import whole_number
 from tailrace.batch.tensors import Bytes
-from tailrace.errors import InputError, whole_number
+from tailrace.errors import InputError
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 Pieces = Sequence[bytes | memoryview]  # one message, not yet joined
@@ -49,7 +49,7 @@ class Ranks:
         try:
             own = msgspec.msgpack.encode([None, self.call, *describe()])
         except Exception as error:  # whatever it is, the others are waiting
-            text = errors.describe(error).encode(errors="replace")
+            text = describe(error).encode(errors="replace")
             own, cause = msgspec.msgpack.encode([text, None, None, None]), error
         failures, calls, terms, values = zip(*map(msgspec.msgpack.decode, self._gather(own)), strict=True)
         for rank, failure in enumerate(failures):

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, overload
 
-from tailrace import errors
+from tailrace._checks import describe
 from tailrace.balance import plan
 from tailrace.balance.planner import Cost
 from tailrace.batch import Batch
@@ -100,7 +100,7 @@ class _Shares(Iterator[Any]):
                 news, item = self._advance(self._source)
             except BaseException as error:  # Ctrl-C too, since the others are waiting
                 kind = next((kind for kind, one in _ERRORS.items() if isinstance(error, one)), "other")
-                news, failure = (kind, errors.describe(error).encode(errors="replace").decode()), error
+                news, failure = (kind, describe(error).encode(errors="replace").decode()), error
         kind, reason = ranks.share(lambda: (None, news))[self._src]
         if failure is not None:
             raise failure

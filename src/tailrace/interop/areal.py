@@ -17,11 +17,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tailrace._checks import whole_number
 from tailrace.balance import plan
 from tailrace.batch import Batch, Ragged
 from tailrace.batch.cells import as_dtype
 from tailrace.batch.indices import Ints, as_ints
-from tailrace.errors import InputError, whole_number
+from tailrace.errors import InputError
 from tailrace.interop._foreign import from_sequence_lengths, sequence_lengths
 
 __all__ = ["MicroBatchSpec", "SequenceSample", "SequenceSplitSpec", "flat2d"]

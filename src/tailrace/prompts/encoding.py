@@ -4,7 +4,8 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tailrace.errors import InputError, whole_number
+from tailrace._checks import whole_number
+from tailrace.errors import InputError
 
 TOO_LONG = ("error", "skip", "cut")
 _PROBE = " One  Prompt,\n1234 tokens: naïve 数学."

@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 import msgspec
 
+from tailrace._checks import real_number, whole_number
 from tailrace.batch import Batch
-from tailrace.errors import DeadlineError, InputError, RolloutError, real_number, whole_number
+from tailrace.errors import DeadlineError, InputError, RolloutError
 from tailrace.rollout.accounts import Accounts
 from tailrace.rollout.agent import Agent
 from tailrace.rollout.assemble import Assembler, Numbering

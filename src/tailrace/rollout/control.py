@@ -11,7 +11,8 @@ from pathlib import Path
 from threading import RLock, get_ident
 from typing import TYPE_CHECKING, Any, Self
 
-from tailrace.errors import InputError, RolloutError, real_number
+from tailrace._checks import real_number
+from tailrace.errors import InputError, RolloutError
 from tailrace.rollout.agent import Agents
 from tailrace.rollout.core import policies
 from tailrace.rollout.drift import Drift, Reference

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tailrace.errors import InputError, whole_number
+from tailrace._checks import whole_number
+from tailrace.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)

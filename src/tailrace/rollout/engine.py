@@ -6,7 +6,8 @@ from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tailrace.errors import InputError, real_number, whole_number
+from tailrace._checks import real_number, whole_number
+from tailrace.errors import InputError
 from tailrace.weights import Weights
 
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from threading import TIMEOUT_MAX
 from typing import Any
 
-from tailrace.errors import InputError, real_number
+from tailrace._checks import real_number
+from tailrace.errors import InputError
 from tailrace.rollout.agent import Agent, Agents
 from tailrace.rollout.chain import Tokenizer
 from tailrace.rollout.chat import ChatFormat

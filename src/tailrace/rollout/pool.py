@@ -15,7 +15,8 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tailrace.errors import EngineError, InputError, describe
+from tailrace._checks import describe
+from tailrace.errors import EngineError, InputError
 from tailrace.rollout.core.records import EngineState
 from tailrace.rollout.core.scheduler import Scheduler
 from tailrace.rollout.engine import Engine, Request, Sampling, Specs

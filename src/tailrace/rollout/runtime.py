@@ -6,7 +6,8 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any
 
-from tailrace.errors import EngineError, InputError, RolloutError, describe
+from tailrace._checks import describe
+from tailrace.errors import EngineError, InputError, RolloutError
 from tailrace.rollout.agent import Agents, run_episode
 from tailrace.rollout.chain import Completion
 from tailrace.rollout.core.batching import Batching

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from tailrace._checks import describe
 from tailrace.batch import Batch
-from tailrace.errors import describe
 from tailrace.rollout.assemble import Assembler, Samples
 from tailrace.rollout.chain import Chain, Completion
 from tailrace.rollout.core.batching import Batching, Delivery

@@ -9,8 +9,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from tailrace._checks import whole_number
 from tailrace.batch import Batch
-from tailrace.errors import RolloutError, whole_number
+from tailrace.errors import RolloutError
 from tailrace.rollout.assemble import Assembler, Samples
 from tailrace.rollout.loop import Loop
 from tailrace.rollout.session import Ready, Session, in_issue_order

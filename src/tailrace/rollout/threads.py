@@ -19,7 +19,8 @@ from pathlib import Path
 from queue import PriorityQueue
 from typing import Any, TypeVar
 
-from tailrace.errors import RolloutError, describe
+from tailrace._checks import describe
+from tailrace.errors import RolloutError
 from tailrace.rollout.virtual import Clock, Owner
 
 T = TypeVar("T")

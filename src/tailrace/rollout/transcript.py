@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from tailrace.errors import LimitError, real_number, whole_number
+from tailrace._checks import real_number, whole_number
+from tailrace.errors import LimitError
 from tailrace.rollout.chain import Chain, checked_tokens
 from tailrace.rollout.core.records import Outcome
 

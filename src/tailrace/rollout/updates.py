@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from tailrace.errors import InputError, RolloutError, describe
+from tailrace._checks import describe
+from tailrace.errors import InputError, RolloutError
 from tailrace.rollout.meter import Meter
 from tailrace.rollout.pool import Member, Pool
 from tailrace.rollout.weights import WeightSource

@@ -13,11 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tailrace._checks import require_ray, some, whole_number
 from tailrace.batch import Batch, Ragged, sampled
 from tailrace.batch.batch import need_batch
 from tailrace.batch.columns import Column, counted_columns
 from tailrace.batch.ids import Ids
-from tailrace.errors import InputError, StoreError, require_ray, some, whole_number
+from tailrace.errors import InputError, StoreError
 from tailrace.store import checkpoint, chunks, local
 from tailrace.store import messages as m
 from tailrace.store.claim import Claim

@@ -14,11 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tailrace._checks import some
 from tailrace.batch import Batch, Ragged, cells, columns, tensors
 from tailrace.batch.columns import Column
 from tailrace.batch.ids import Ids
 from tailrace.batch.tensors import Bytes
-from tailrace.errors import FormatError, InputError, StoreError, some
+from tailrace.errors import FormatError, InputError, StoreError
 from tailrace.store import messages as m
 from tailrace.store.messages import CHUNK, POSITION, Ints, Kind
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tailrace.errors import ExhaustedError, FormatError, InputError, StoreError, TailraceError, some
+from tailrace._checks import some
+from tailrace.errors import ExhaustedError, FormatError, InputError, StoreError, TailraceError
 from tailrace.store import messages as m
 from tailrace.store.messages import BYTES, CHUNK, LENGTH, POSITION, Answer, Ints
 from tailrace.store.table import Table

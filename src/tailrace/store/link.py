@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tailrace.errors import DeadlineError, StoreError, real_number
+from tailrace._checks import real_number
+from tailrace.errors import DeadlineError, StoreError
 from tailrace.store import messages as m
 
 Pieces = Sequence[Any]  # flat buffers that make one payload

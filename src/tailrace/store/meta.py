@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
+from tailrace._checks import some
 from tailrace.batch import Batch, Ragged, plans
 from tailrace.batch.batch import _merged_info, _names
 from tailrace.batch.ids import Ids
 from tailrace.batch.indices import Ints, as_offsets, as_rows, has_repeats, offsets_of
-from tailrace.errors import InputError, some
+from tailrace.errors import InputError
 
 if TYPE_CHECKING:
     from tailrace.balance import Plan

@@ -3,7 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tailrace.errors import FormatError, InputError, some
+from tailrace._checks import some
+from tailrace.errors import FormatError, InputError
 from tailrace.store import messages as m
 
 _HINT = "Rollouts number their groups alike: give each its own partition=, or Rollout(first_group=...)"

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tailrace.errors import InputError, some
+from tailrace._checks import some
+from tailrace.errors import InputError
 from tailrace.store.messages import CHUNK, Group, Ints, Kind
 from tailrace.store.samples import Samples
 

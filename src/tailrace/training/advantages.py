@@ -10,9 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tailrace._checks import real_number
 from tailrace.batch import Batch, Ragged
 from tailrace.batch.tensors import as_tensor, take
-from tailrace.errors import InputError, real_number
+from tailrace.errors import InputError
 from tailrace.training.ranks import share
 from tailrace.training.weights import trained_tokens
 

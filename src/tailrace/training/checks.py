@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tailrace.errors import InputError, describe
+from tailrace._checks import describe
+from tailrace.errors import InputError
 from tailrace.training.attention import TreeAttention
 from tailrace.training.head import AfterHead, Operation, applied
 from tailrace.training.network import Network

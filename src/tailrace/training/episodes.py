@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from tailrace._checks import real_number
 from tailrace.batch import Batch, Ragged
 from tailrace.batch.batch import need_batch
-from tailrace.errors import InputError, real_number
+from tailrace.errors import InputError
 from tailrace.training.advantages import checked_rewards, group_advantages, per_token
 from tailrace.training.ranks import share
 from tailrace.training.weights import Mode, agreed, checked_settings, spread_weights, trained_tokens

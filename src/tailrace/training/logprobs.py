@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from tailrace._checks import real_number
 from tailrace.batch import Ragged
-from tailrace.errors import InputError, real_number
+from tailrace.errors import InputError
 from tailrace.training.packing import predicting
 
 _CHUNK = 2**22  # logits that are worked on at a time

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tailrace._checks import real_number
 from tailrace.batch import Batch, Ragged
 from tailrace.batch.batch import need_batch
-from tailrace.errors import InputError, real_number
+from tailrace.errors import InputError
 from tailrace.training.advantages import per_token
 
 Ratio = Literal["token", "sequence"]

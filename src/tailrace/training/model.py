@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tailrace._checks import real_number
 from tailrace.batch import Batch, Ragged
 from tailrace.batch.batch import need_batch
 from tailrace.batch.indices import Ints, spread
-from tailrace.errors import InputError, real_number
+from tailrace.errors import InputError
 from tailrace.training.attention import TreeAttention, replace_in_backward
 from tailrace.training.checks import Traits, traits_of
 from tailrace.training.head import Wanted, applied

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tailrace._checks import real_number, whole_number
 from tailrace.batch import Ragged
 from tailrace.batch.indices import Ints
-from tailrace.errors import InputError, real_number, whole_number
+from tailrace.errors import InputError
 from tailrace.training.ranks import share
 
 if TYPE_CHECKING:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tailrace.errors import InputError, some
+from tailrace._checks import some
+from tailrace.errors import InputError
 from tailrace.weights.layout import folder_config, folder_shapes, lora_layers
 from tailrace.weights.snapshot import Weights
 

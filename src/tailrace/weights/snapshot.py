@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from tailrace.errors import InputError, whole_number
+from tailrace._checks import whole_number
+from tailrace.errors import InputError
 from tailrace.weights.layout import TensorSpec, read_header, read_tensors
 from tailrace.weights.memory import Address, Receipt, Segment, machine
 

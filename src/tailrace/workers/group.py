@@ -10,7 +10,8 @@ from functools import partial
 from importlib import import_module
 from typing import Any, Self
 
-from tailrace.errors import InputError, WorkerError, real_number, require_ray, whole_number
+from tailrace._checks import real_number, require_ray, whole_number
+from tailrace.errors import InputError, WorkerError
 from tailrace.store import BatchMeta
 from tailrace.workers.calls import Call, Calls
 from tailrace.workers.conversion import Arguments, Held

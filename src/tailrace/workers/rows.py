@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from tailrace._checks import some
 from tailrace.batch import Batch
 from tailrace.batch.ids import Ids
-from tailrace.errors import InputError, some
+from tailrace.errors import InputError
 
 
 def in_order(rows: Any, ids: Ids, what: str) -> Any:

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from tailrace._checks import whole_number
 from tailrace._child import Child
 from tailrace.engines.local import messages
-from tailrace.errors import EngineError, InputError, whole_number
+from tailrace.errors import EngineError, InputError
 from tailrace.rollout.engine import Engine, Request, Result, Specs
 from tailrace.weights import Weights, encode_handle
 

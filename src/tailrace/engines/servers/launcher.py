@@ -16,8 +16,9 @@ from pathlib import Path
 
 import msgspec
 
+from tailrace._checks import real_number, whole_number
 from tailrace._child import Child, printable
-from tailrace.errors import EngineError, InputError, real_number, whole_number
+from tailrace.errors import EngineError, InputError
 
 log = logging.getLogger("tailrace")
 output = logging.getLogger("tailrace.server")  # every line of a server, at the level DEBUG

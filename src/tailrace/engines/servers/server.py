@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
+from tailrace._checks import whole_number
 from tailrace.engines.servers.launcher import Launcher
 from tailrace.engines.servers.link import Key, Link, Unsent, checked_key, checked_url
-from tailrace.errors import EngineError, InputError, whole_number
+from tailrace.errors import EngineError, InputError
 from tailrace.rollout.engine import Engine, Request, Result, Sampling, Specs
 
 if TYPE_CHECKING:

@@ -10,13 +10,14 @@ from typing import Any, Self
 import msgspec
 from msgspec import Struct
 
+from tailrace._checks import whole_number
 from tailrace.engines.servers.broadcast import Broadcast, Bucket, Rendezvous
 from tailrace.engines.servers.launcher import SCRATCH, Launcher
 from tailrace.engines.servers.link import Key, Link, checked_key
 from tailrace.engines.servers.model import IGNORED
 from tailrace.engines.servers.server import CUT, STRING, Count, Event, Logprob, Refusal, Token
 from tailrace.engines.servers.updates import Setup, UpdatableServer
-from tailrace.errors import InputError, whole_number
+from tailrace.errors import InputError
 from tailrace.rollout.engine import Request, Result, Specs
 from tailrace.weights import Weights
 

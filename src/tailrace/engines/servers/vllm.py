@@ -11,12 +11,13 @@ from typing import Annotated, Any, Self
 import msgspec
 from msgspec import Meta, Struct
 
+from tailrace._checks import whole_number
 from tailrace.engines.servers.broadcast import Broadcast, Bucket, Rendezvous, buckets_of
 from tailrace.engines.servers.launcher import Launcher
 from tailrace.engines.servers.link import Link
 from tailrace.engines.servers.server import STRING, Count, Event, Logprob, Refusal, Token
 from tailrace.engines.servers.updates import Setup, UpdatableServer
-from tailrace.errors import InputError, whole_number
+from tailrace.errors import InputError
 from tailrace.rollout.engine import Request, Result, Specs
 from tailrace.weights import Weights
 

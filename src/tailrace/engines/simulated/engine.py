@@ -8,10 +8,10 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from tailrace._checks import whole_number
 from tailrace.engines.simulated.prefixes import Prefixes, Reuse
 from tailrace.engines.simulated.roofline import Gain, Roofline
 from tailrace.engines.simulated.traces import MAX_SEQUENCES, MAX_TOKENS, read_trace
-from tailrace.errors import whole_number
 from tailrace.rollout.engine import Costs, Engine, Request, Result, Specs
 from tailrace.weights import Weights
 

@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tailrace._checks import whole_number
 from tailrace.balance import plan
 from tailrace.batch import Batch, Ragged
 from tailrace.batch.columns import same
-from tailrace.errors import InputError, whole_number
+from tailrace.errors import InputError
 from tailrace.interop import _foreign
 from tailrace.interop._foreign import ID, OURS, SEQUENCES
 from tailrace.interop._padded import Frame, mask_of, pad, unpad

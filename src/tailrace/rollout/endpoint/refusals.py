@@ -1,6 +1,7 @@
 """Errors in OpenAI's shape. None of them is worth a retry."""
 
-from tailrace.errors import InputError, LimitError, describe
+from tailrace._checks import describe
+from tailrace.errors import InputError, LimitError
 
 _LONGEST = 2000  # characters of a message, which may quote the request
 

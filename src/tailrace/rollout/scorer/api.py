@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import cloudpickle
 
-from tailrace.errors import InputError, RolloutError, describe, real_number, whole_number
+from tailrace._checks import describe, real_number, whole_number
+from tailrace.errors import InputError, RolloutError
 from tailrace.rollout.scorer.groups import Settings
 from tailrace.rollout.scorer.pool import Pool
 

@@ -11,7 +11,8 @@ import threading
 import time
 from collections import deque
 
-from tailrace.errors import InputError, RolloutError, describe
+from tailrace._checks import describe
+from tailrace.errors import InputError, RolloutError
 from tailrace.rollout.scorer.groups import Sample, Settings
 from tailrace.rollout.scorer.process import Process
 from tailrace.rollout.scorer.protocol import Answer, Cancel, Reply, Retire, Score, Unstarted

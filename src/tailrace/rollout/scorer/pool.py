@@ -9,7 +9,8 @@ from typing import Any
 
 import cloudpickle
 
-from tailrace.errors import InputError, describe
+from tailrace._checks import describe
+from tailrace.errors import InputError
 from tailrace.rollout.scorer.dispatch import Dispatcher
 from tailrace.rollout.scorer.groups import Group, Sample, Scored, Settings
 
