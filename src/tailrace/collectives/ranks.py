@@ -49,7 +49,7 @@ class Ranks:
         try:
             own = msgspec.msgpack.encode([None, self.call, *describe()])
         except Exception as error:  # whatever it is, the others are waiting
-            text = describe(error).encode(errors="replace")
+            text = _checks.describe(error).encode(errors="replace")
             own, cause = msgspec.msgpack.encode([text, None, None, None]), error
         failures, calls, terms, values = zip(*map(msgspec.msgpack.decode, self._gather(own)), strict=True)
         for rank, failure in enumerate(failures):
