@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tailrace import _checks
 from tailrace._checks import whole_number
 from tailrace.batch.tensors import Bytes
 from tailrace.errors import InputError
