@@ -18,6 +18,7 @@ from rows import DTYPES, assert_identical, batches, plain, random_tensor
 
 from tailrace import Batch, FormatError, InputError, Ragged
 from tailrace.batch import formats
+from tailrace.batch.batch import parts_of, unchecked_batch
 
 STORED = Path(__file__).parent / "stored"
 SUFFIXES = ["batch", "json", "parquet"]
@@ -240,12 +241,12 @@ def use_or_refuse(read, *arguments):
 def from_buffers(header, buffers):
     """Below the checksum, which would refuse every change before the description was read."""
     with formats.reading("these buffers"):
-        return Batch._new(*formats._build(header, buffers))
+        return unchecked_batch(*formats._build(header, buffers))
 
 
 @pytest.mark.parametrize("form", ["buffers", "json"])
 def test_fuzzed_descriptions(form):
-    header, buffers = formats.to_buffers(stored_batch()._parts)
+    header, buffers = formats.to_buffers(parts_of(stored_batch()))
     text = header if form == "buffers" else stored_batch().to_json()
     odd = [
         -1,

@@ -1,5 +1,7 @@
 """Named columns over rows that are known by id."""
 
+# ruff: noqa: SLF001 (the functions after the class are its internal interface, kept off its public one)
+
 import math
 import os
 import reprlib
@@ -13,10 +15,19 @@ from torch import Tensor
 
 from tailrace._checks import some, whole_number
 from tailrace.batch import columns, files, formats, plans, sampled
-from tailrace.batch.columns import Cells, Column, Parts, as_column, same, share_offsets
+from tailrace.batch.columns import (
+    Cells,
+    Column,
+    Parts,
+    as_column,
+    merged_info,
+    need_names,
+    same,
+    share_offsets,
+)
 from tailrace.batch.ids import Ids
 from tailrace.batch.indices import as_offsets, as_row, as_rows, is_one_index, offsets_of
-from tailrace.batch.ragged import Ragged
+from tailrace.batch.ragged import Ragged, split_at, take_rows
 from tailrace.errors import InputError
 
 if TYPE_CHECKING:
@@ -151,7 +162,7 @@ class Batch:
         """Views of consecutive runs of rows, `sizes[i]` in each."""
         edges = as_offsets("sizes", sizes, len(self))
         pieces = {name: columns.split(column, edges) for name, column in self.items()}
-        return self._from_pieces(pieces, self._ids.packed._split(edges))
+        return self._from_pieces(pieces, split_at(self._ids.packed, edges))
 
     def _from_pieces(self, pieces: Mapping[str, Sequence[Column]], ids: list[Ragged]) -> list["Batch"]:
         return [
@@ -178,7 +189,7 @@ class Batch:
         parts = list(parts)
         for part in parts:
             need_batch("each part of a concat", part)
-        info = _merged_info(parts)
+        info = merged_info(part.info for part in parts)
         parts = [part for part in parts if len(part)] or parts[:1] or [Batch()]
         for part in parts:
             if odd := part._columns.keys() ^ parts[0]._columns.keys():
@@ -207,7 +218,7 @@ class Batch:
             raise InputError(f"the plan is for {len(plan.order)} rows, but the batch has {len(self)}")
         rows, edges = plans.rows(steps), offsets_of(np.array([len(step) for step in steps]))
         pieces = {name: columns.cut(column, rows, edges) for name, column in self.items()}
-        parts = self._from_pieces(pieces, self._ids.packed._take(rows)._split(edges))
+        parts = self._from_pieces(pieces, split_at(take_rows(self._ids.packed, rows), edges))
         if rank is not None:
             return parts
         remaining = iter(parts)
@@ -231,7 +242,7 @@ class Batch:
 
     def select(self, *names: str) -> "Batch":
         """Only these columns, in this order."""
-        return self._new({name: self[name] for name in _names(names)}, self._ids, self._info)
+        return self._new({name: self[name] for name in need_names(names)}, self._ids, self._info)
 
     def drop(self, *names: str) -> "Batch":
         dropped = self.select(*names)
@@ -279,7 +290,9 @@ class Batch:
             if name in self and not same(self[name], column):
                 raise InputError(f"column {name!r} differs between the batches: drop or rename one")
         added = {name: column for name, column in other.items() if name not in self}
-        return self._new(share_offsets(self._columns | added), self._ids, _merged_info([self, other]))
+        return self._new(
+            share_offsets(self._columns | added), self._ids, merged_info([self.info, other.info])
+        )
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Batch":
         """Move the tensor and Ragged columns. Cells stay as they are."""
@@ -296,7 +309,7 @@ class Batch:
     # Formats
 
     def to_bytes(self) -> bytes:
-        return b"".join(formats.to_pieces(self._parts))
+        return b"".join(formats.to_pieces(parts_of(self)))
 
     @staticmethod
     def from_bytes(data: Any) -> "Batch":
@@ -304,7 +317,7 @@ class Batch:
         return Batch._new(*formats.from_bytes(data))
 
     def to_json(self) -> str:
-        return formats.to_json(self._parts).decode()
+        return formats.to_json(parts_of(self)).decode()
 
     @staticmethod
     def from_json(text: str | bytes) -> "Batch":
@@ -312,21 +325,24 @@ class Batch:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.parquet` file, a `.json` file, or under any other name the bytes format, atomically."""
-        files.save(self._parts, path)
+        files.save(parts_of(self), path)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Batch":
         return Batch._new(*files.load(path))
 
-    @property
-    def _parts(self) -> Parts:
-        return Parts(self._columns, self._ids, self._info)
-
     def __copy__(self) -> "Batch":
-        return self._new(*self._parts)
+        return self._new(*parts_of(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Batch._new, columns.pickled((self._columns, self._ids, self._info), {})
+
+
+unchecked_batch = Batch._new
+
+
+def parts_of(batch: Batch) -> Parts:
+    return Parts(batch._columns, batch._ids, batch._info)
 
 
 def need_batch(what: str, value: Any) -> Batch:
@@ -339,23 +355,6 @@ def _as_dict(what: str, mapping: Any) -> dict[str, Any]:
     if not isinstance(mapping, Mapping | None):
         raise InputError(f"{what} must be a dict, not {reprlib.repr(mapping)}")
     return dict(mapping or {})
-
-
-def _names(names: Sequence[Any]) -> Sequence[str]:
-    for name in names:
-        if not isinstance(name, str):
-            raise InputError(f"column names must be strings, each an argument of its own, not {name!r}")
-    return names
-
-
-def _merged_info(batches: Iterable[Batch]) -> dict[str, Any]:
-    info: dict[str, Any] = {}
-    for batch in batches:
-        for key, value in batch.info.items():
-            if not same(info.setdefault(key, value), value):
-                both = f"{reprlib.repr(info[key])} and {reprlib.repr(value)}"
-                raise InputError(f"info[{key!r}] differs: {both}; drop_info removes it")
-    return info
 
 
 def _size(nbytes: int) -> str:

@@ -2,17 +2,17 @@
 
 import reprlib
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, pairwise
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from torch import Tensor
 
-from tailrace.batch import tensors
+from tailrace.batch import ragged, tensors
 from tailrace.batch.ids import Ids
 from tailrace.batch.indices import Ints
-from tailrace.batch.ragged import Ragged
+from tailrace.batch.ragged import Ragged, sequence_lengths, split_at, take_rows, unchecked_ragged
 from tailrace.errors import InputError
 
 Column = Ragged | Tensor | list[Any]
@@ -57,7 +57,7 @@ def as_column(what: str, value: Any) -> Column:
 
 def take(column: Column, rows: Ints) -> Column:
     if isinstance(column, Ragged):
-        return column._take(rows)
+        return take_rows(column, rows)
     if isinstance(column, Tensor):
         return tensors.take(column, rows)
     if len(rows) * 4 < len(column):
@@ -71,7 +71,7 @@ def take(column: Column, rows: Ints) -> Column:
 
 def split(column: Column, edges: Ints) -> Sequence[Column]:
     if isinstance(column, Ragged):
-        return column._split(edges)
+        return split_at(column, edges)
     if isinstance(column, Tensor):
         return column.split_with_sizes(np.diff(edges).tolist()) if len(edges) > 1 else []
     return [Cells(column[start:stop]) for start, stop in pairwise(edges.tolist())]
@@ -105,7 +105,7 @@ def share_offsets(columns: dict[str, Column]) -> dict[str, Column]:
             if offsets is column.offsets:
                 return column
             if offsets[-1] == column.offsets[-1] and np.array_equal(offsets, column.offsets):
-                return Ragged._new(column.values, offsets, column._inner)
+                return unchecked_ragged(column.values, offsets, sequence_lengths(column))
         known.append(column.offsets)
         return column
 
@@ -150,7 +150,9 @@ def nbytes(columns: Sequence[Column]) -> int:
             continue
         seen.add(id(value))
         if isinstance(value, Ragged):
-            waiting += [part for part in (value.values, value.offsets, value._inner) if part is not None]
+            waiting += [
+                part for part in (value.values, value.offsets, sequence_lengths(value)) if part is not None
+            ]
         elif isinstance(value, Tensor | np.ndarray):
             total += value.nbytes
             if isinstance(value, np.ndarray) and value.dtype == object:
@@ -166,7 +168,7 @@ def nbytes(columns: Sequence[Column]) -> int:
 
 def summary(column: Column) -> str:
     if isinstance(column, Ragged):
-        return f"ragged {column._summary()}"
+        return f"ragged {ragged.summary(column)}"
     if isinstance(column, Tensor):
         return tensors.row_type(column)
     kinds = sorted({"None" if cell is None else type(cell).__name__ for cell in column})
@@ -209,3 +211,20 @@ def counted_columns(by: str | Iterable[str]) -> list[str]:
     if not names or len(set(names)) < len(names):
         raise InputError(f"by must name at least one column, and none twice, not {reprlib.repr(names)}")
     return names
+
+
+def need_names(names: Sequence[Any]) -> Sequence[str]:
+    for name in names:
+        if not isinstance(name, str):
+            raise InputError(f"column names must be strings, each an argument of its own, not {name!r}")
+    return names
+
+
+def merged_info(infos: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    info: dict[str, Any] = {}
+    for own in infos:
+        for key, value in own.items():
+            if not same(info.setdefault(key, value), value):
+                both = f"{reprlib.repr(info[key])} and {reprlib.repr(value)}"
+                raise InputError(f"info[{key!r}] differs: {both}; drop_info removes it")
+    return info

@@ -18,7 +18,7 @@ from tailrace.batch.cells import Reader, Writer, is_unicode, reading, writing
 from tailrace.batch.columns import Column, Parts, share_offsets
 from tailrace.batch.ids import Ids
 from tailrace.batch.indices import Ints, as_ints, as_offsets, has_repeats
-from tailrace.batch.ragged import Ragged
+from tailrace.batch.ragged import Ragged, unchecked_ragged
 from tailrace.batch.tensors import Bytes
 from tailrace.errors import FormatError
 
@@ -221,7 +221,7 @@ def _build(header: Any, buffers: Sequence[Any]) -> Parts:
 def _build_ragged(node: _Ragged, reader: Reader, earlier: dict[str, Column]) -> Ragged:
     values = reader.tensor(node.values)
     if not isinstance(node.lengths, str):
-        ragged = Ragged._new(values, as_offsets("lengths", reader.tensor(node.lengths), len(values)))
+        ragged = unchecked_ragged(values, as_offsets("lengths", reader.tensor(node.lengths), len(values)))
         return ragged if node.counts is None else Ragged.from_lengths(ragged, reader.tensor(node.counts))
     owner = earlier.get(node.lengths)
     if not isinstance(owner, Ragged):

@@ -13,7 +13,7 @@ import torch
 
 from tailrace._checks import some
 from tailrace.batch.indices import Ints, has_repeats, is_one_index, offsets_of
-from tailrace.batch.ragged import Ragged
+from tailrace.batch.ragged import Ragged, take_rows, unchecked_ragged
 from tailrace.batch.sampled import HINT, is_sampled
 from tailrace.batch.tensors import from_raw, windows
 from tailrace.errors import InputError
@@ -51,7 +51,7 @@ class Ids(Sequence[str]):
         except UnicodeEncodeError as error:
             raise InputError(f"ids must be valid Unicode: {error}") from None
         sizes = map(len, ids if text.isascii() else map(str.encode, ids))
-        return Ids._pack(data, offsets_of(np.fromiter(sizes, np.int64, len(ids)))).checked()
+        return Ids.unchecked(data, offsets_of(np.fromiter(sizes, np.int64, len(ids)))).checked()
 
     @staticmethod
     def from_utf8(packed: Ragged) -> "Ids":
@@ -67,11 +67,13 @@ class Ids(Sequence[str]):
         data = bytearray(os.urandom(count * _MADE_UP_LENGTH)).translate(_LETTERS)
         for at, letter in enumerate(_MARK.encode()):
             data[at::_MADE_UP_LENGTH] = bytes([letter]) * count
-        return Ids._pack(data, np.arange(count + 1, dtype=np.int64) * _MADE_UP_LENGTH)
+        return Ids.unchecked(data, np.arange(count + 1, dtype=np.int64) * _MADE_UP_LENGTH)
 
     @staticmethod
-    def _pack(data: bytearray, offsets: Ints) -> "Ids":
-        return Ids(Ragged._new(from_raw(np.frombuffer(data, np.uint8), torch.uint8, [len(data)]), offsets))
+    def unchecked(data: bytearray, offsets: Ints) -> "Ids":
+        return Ids(
+            unchecked_ragged(from_raw(np.frombuffer(data, np.uint8), torch.uint8, [len(data)]), offsets)
+        )
 
     @property
     def anonymous(self) -> bool:
@@ -108,7 +110,7 @@ class Ids(Sequence[str]):
 
     def take(self, rows: Ints) -> "Ids":
         """The ids of `rows`. The copies of a row that is taken several times are `id#0`, `id#1` and so on."""
-        taken = Ids(self.packed._take(rows))
+        taken = Ids(take_rows(self.packed, rows))
         if not has_repeats(rows):
             return taken
         ordered = np.sort(rows)
@@ -126,7 +128,7 @@ class Ids(Sequence[str]):
         if len(self) == len(wanted):
             guess = np.empty(len(self), np.int64)
             guess[wanted._hashes().argsort()] = self._hashes().argsort()
-            if self.packed._take(guess).equals(wanted.packed):
+            if take_rows(self.packed, guess).equals(wanted.packed):
                 return guess
         rows = dict(zip(self, range(len(self)), strict=True))
         found = [rows.pop(id, -1) for id in wanted]

@@ -1,5 +1,7 @@
 """Rows of different lengths, held as one tensor and the offsets of the rows in it."""
 
+# ruff: noqa: SLF001 (the functions after the class are its internal interface, kept off its public one)
+
 import reprlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, pairwise
@@ -46,7 +48,7 @@ class Ragged:
             )
         inner = None
         if isinstance(values, Ragged):
-            values._need_flat("grouping rows into lists")
+            need_flat("grouping rows into lists", values)
             inner = self._new(torch.from_numpy(values.lengths), offsets)
             values, offsets = values.values, values.offsets[offsets]
         offsets.setflags(write=False)
@@ -165,11 +167,11 @@ class Ragged:
 
     def take(self, indices: Any) -> "Ragged":
         """A copy of the rows that `indices`, or a mask, selects."""
-        return self._take(as_rows(indices, len(self)))
+        return take_rows(self, as_rows(indices, len(self)))
 
     def split(self, sizes: Any) -> list["Ragged"]:
         """Views of consecutive runs of rows, `sizes[i]` in each."""
-        return self._split(as_offsets("sizes", sizes, len(self)))
+        return split_at(self, as_offsets("sizes", sizes, len(self)))
 
     def join(self, *others: "Ragged") -> "Ragged":
         """Each row followed by the same row of the others, as a prompt by its response."""
@@ -177,7 +179,7 @@ class Ragged:
         stacked = Ragged.concat(parts)
         if any(len(part) != len(self) for part in others):
             raise InputError(f"joined Raggeds must have as many rows, not {[len(part) for part in parts]}")
-        mixed = stacked._take(np.arange(len(stacked)).reshape(len(parts), len(self)).T.ravel())
+        mixed = take_rows(stacked, np.arange(len(stacked)).reshape(len(parts), len(self)).T.ravel())
         return mixed._merge(len(parts))
 
     def sum(self) -> Tensor:
@@ -221,7 +223,7 @@ class Ragged:
         self, *, side: Literal["left", "right"] = "right", value: float = 0, length: int | None = None
     ) -> tuple[Tensor, Tensor]:
         """A tensor [rows, length, ...] padded with `value` on `side`, and the mask of what is real."""
-        self._need_flat("to_padded")
+        need_flat("to_padded", self)
         if side not in ("left", "right"):
             raise InputError(f"side must be 'left' or 'right', not {side!r}")
         lengths = self.lengths
@@ -253,7 +255,7 @@ class Ragged:
         )
 
     def __repr__(self) -> str:
-        return f"Ragged({len(self):,} rows, {self._summary()})"
+        return f"Ragged({len(self):,} rows, {summary(self)})"
 
     def __copy__(self) -> "Ragged":
         return self
@@ -261,42 +263,17 @@ class Ragged:
     def __reduce__(self) -> tuple[Any, ...]:
         return Ragged._new, (tensors.Pickled(self._values), self._offsets, self._inner)
 
-    def _summary(self) -> str:
-        text = tensors.row_type(self._values)
-        if self._inner is not None:
-            text += f", {len(self._inner.values):,} sequences"
-        if len(self):
-            lengths = self.lengths
-            text += f", lengths {lengths.min():,} to {lengths.max():,} (mean {lengths.mean():,.1f})"
-        return text
-
     def _slice(self, start: int, stop: int) -> "Ragged":
         offsets = self._offsets[start : stop + 1]
         inner = None if self._inner is None else self._inner._slice(start, stop)
         return self._new(self._values[offsets[0] : offsets[-1]], offsets - offsets[0], inner)
-
-    def _split(self, edges: Ints) -> list["Ragged"]:
-        if len(edges) == 1:
-            return []
-        # One split, not many slices: the backward pass of each slice would fill a whole gradient.
-        pieces = self._values.split_with_sizes(np.diff(self._offsets[edges]).tolist())
-        inners = [None] * len(pieces) if self._inner is None else self._inner._split(edges)
-        return [
-            self._new(values, self._offsets[start : stop + 1] - self._offsets[start], inner)
-            for values, inner, (start, stop) in zip(pieces, inners, pairwise(edges.tolist()), strict=True)
-        ]
-
-    def _take(self, rows: Ints) -> "Ragged":
-        lengths = self._offsets[1:][rows] - self._offsets[rows]
-        inner = None if self._inner is None else self._inner._take(rows)
-        return self._new(tensors.take_spans(self._values, self._offsets, rows), offsets_of(lengths), inner)
 
     def _merge(self, count: int) -> "Ragged":
         inner = None if self._inner is None else self._inner._merge(count)
         return self._new(self._values, self._offsets[::count].copy(), inner)
 
     def _trim(self, start: Any, stop: Any) -> "Ragged":
-        self._need_flat("slicing within rows")
+        need_flat("slicing within rows", self)
         lengths = self.lengths
 
         def resolve(bound: Any) -> Ints:
@@ -311,9 +288,49 @@ class Ragged:
         edges = np.stack([starts, starts + kept], axis=1).ravel()
         return self._new(tensors.take_spans(self._values, edges, 2 * np.arange(len(self))), offsets_of(kept))
 
-    def _need_flat(self, action: str) -> None:
-        if self._inner is not None:
-            raise InputError(f"{action} needs one sequence in each row: use .sequences")
+
+unchecked_ragged = Ragged._new
+
+
+def sequence_lengths(ragged: Ragged) -> Ragged | None:
+    """The lengths of each row's sequences, or None where rows are not lists of sequences."""
+    return ragged._inner
+
+
+def need_flat(action: str, ragged: Ragged) -> None:
+    if ragged._inner is not None:
+        raise InputError(f"{action} needs one sequence in each row: use .sequences")
+
+
+def take_rows(ragged: Ragged, rows: Ints) -> Ragged:
+    """`take`, for row numbers that are known to be in range."""
+    offsets = ragged.offsets
+    values = tensors.take_spans(ragged.values, offsets, rows)
+    inner = None if ragged._inner is None else take_rows(ragged._inner, rows)
+    return Ragged._new(values, offsets_of(offsets[1:][rows] - offsets[rows]), inner)
+
+
+def split_at(ragged: Ragged, edges: Ints) -> list[Ragged]:
+    """Views of the rows from each of `edges` to the next."""
+    if len(edges) == 1:
+        return []
+    offsets = ragged.offsets
+    # One split, not many slices: the backward pass of each slice would fill a whole gradient.
+    pieces = ragged.values.split_with_sizes(np.diff(offsets[edges]).tolist())
+    inners = [None] * len(pieces) if ragged._inner is None else split_at(ragged._inner, edges)
+    return [
+        Ragged._new(values, offsets[start : stop + 1] - offsets[start], inner)
+        for values, inner, (start, stop) in zip(pieces, inners, pairwise(edges.tolist()), strict=True)
+    ]
+
+
+def summary(ragged: Ragged) -> str:
+    text = tensors.row_type(ragged.values)
+    if ragged._inner is not None:
+        text += f", {len(ragged._inner.values):,} sequences"
+    if len(lengths := ragged.lengths):
+        text += f", lengths {lengths.min():,} to {lengths.max():,} (mean {lengths.mean():,.1f})"
+    return text
 
 
 def _is_sequence(value: Any) -> bool:

@@ -141,7 +141,7 @@ def take_spans(tensor: Tensor, edges: Ints, spans: Ints) -> Tensor:
     if not _moves_as_bytes(tensor):
         return take(tensor, spread(edges[spans], edges[spans + 1] - edges[spans]))
     width = math.prod(tensor.shape[1:]) * tensor.itemsize
-    raw = _gather(to_raw(tensor), edges, spans, width)
+    raw = gather_bytes(to_raw(tensor), edges, spans, width)
     return from_raw(raw, tensor.dtype, (len(raw) // width, *tensor.shape[1:]))
 
 
@@ -149,7 +149,7 @@ def _moves_as_bytes(tensor: Tensor) -> bool:
     return tensor.is_cpu and not tensor.requires_grad and tensor.is_contiguous() and tensor.numel() > 0
 
 
-def _gather(source: Bytes, edges: Ints, spans: Ints, width: int) -> Bytes:
+def gather_bytes(source: Bytes, edges: Ints, spans: Ints, width: int) -> Bytes:
     if len(spans) <= _FEW_SPANS:
         bounds = zip((edges[spans] * width).tolist(), (edges[spans + 1] * width).tolist(), strict=True)
         return np.concatenate([source[:0], *(source[start:stop] for start, stop in bounds)])

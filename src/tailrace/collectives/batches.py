@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 from tailrace.batch import Batch, formats
-from tailrace.batch.batch import need_batch
+from tailrace.batch.batch import need_batch, parts_of
 from tailrace.collectives.layout import blank, common_layout, layout_of, placed
 from tailrace.collectives.ranks import Group, Pieces, Ranks
 from tailrace.errors import InputError
@@ -113,7 +113,7 @@ def exchange(ranks: Ranks, divide: Callable[[], tuple[Any, Batch, dict[int, Batc
 
 
 def _encode(batch: Any) -> Pieces:
-    return formats.to_pieces(need_batch("batch", batch)._parts)
+    return formats.to_pieces(parts_of(need_batch("batch", batch)))
 
 
 def _size(message: Pieces) -> int:

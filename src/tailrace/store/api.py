@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tailrace._checks import require_ray, some, whole_number
 from tailrace.batch import Batch, Ragged, sampled
-from tailrace.batch.batch import need_batch
+from tailrace.batch.batch import need_batch, unchecked_batch
 from tailrace.batch.columns import Column, counted_columns
 from tailrace.batch.ids import Ids
 from tailrace.errors import InputError, StoreError
@@ -145,7 +145,7 @@ class Store:
         names, info = (rows.columns, rows.info) if isinstance(rows, BatchMeta) else (None, {})
         names = names if columns is None else _names("columns", columns)
         found, payloads = self._ask(m.Get(partition, stored, names))
-        return Batch._new(chunks.gather(found, ids, payloads), ids, info)
+        return unchecked_batch(chunks.gather(found, ids, payloads), ids, info)
 
     def drop(self, rows: BatchMeta | Iterable[str], *, partition: str | None = None) -> None:
         """Free rows with all their columns. Rows that are gone already are passed over."""
@@ -243,7 +243,7 @@ class Store:
         partition, ids, stored = self._rows(meta, None)
         found, payloads = self._ask(m.Get(partition, stored, meta.columns if columns is None else columns))
         fixed = [None if payload is None else memoryview(payload).toreadonly() for payload in payloads]
-        return lambda only: Batch._new(chunks.gather(found, ids, fixed, only), ids, meta.info)
+        return lambda only: unchecked_batch(chunks.gather(found, ids, fixed, only), ids, meta.info)
 
     def _write(self, batch: Batch, partition: str, deadline: float | None, *, add: bool) -> dict[str, Any]:
         """Returns the lengths of the columns."""

@@ -17,6 +17,7 @@ import numpy as np
 
 from tailrace._files import replacing
 from tailrace.batch import Batch, formats
+from tailrace.batch.batch import parts_of
 from tailrace.batch.cells import reading
 from tailrace.errors import FormatError
 from tailrace.store import chunks
@@ -54,7 +55,7 @@ def write(path: str | os.PathLike[str], contents: m.Contents, payloads: Sequence
         )
         for found, _ in contents.partitions:
             for batch in chunks.batches(found, list(islice(remaining, len(found.chunks)))):
-                pieces = formats.to_pieces(batch.with_info(partition=found.partition)._parts)
+                pieces = formats.to_pieces(parts_of(batch.with_info(partition=found.partition)))
                 file.writelines([_SIZE.pack(sum(map(len, pieces))), *pieces])
         file.write(_SIZE.pack(0))
 

@@ -18,6 +18,7 @@ from tailrace._checks import some
 from tailrace.batch import Batch, Ragged, cells, columns, tensors
 from tailrace.batch.columns import Column
 from tailrace.batch.ids import Ids
+from tailrace.batch.ragged import sequence_lengths, unchecked_ragged
 from tailrace.batch.tensors import Bytes
 from tailrace.errors import FormatError, InputError, StoreError
 from tailrace.store import messages as m
@@ -74,9 +75,9 @@ class Packed(cells.Writer):
         span, lengths = self._offsets[id(column.offsets)]
         sizes[:, 0], sizes[:, 1] = lengths, lengths * width
         spans.append(span)
-        if (inner := column._inner) is not None:
+        if (inner := sequence_lengths(column)) is not None:
             spans += self._ints(inner.values.numpy()), self._ints(inner.offsets)
-        return Kind("ragged" if column._inner is None else "nested", dtype, tuple(trailing)), count, spans
+        return Kind("ragged" if inner is None else "nested", dtype, tuple(trailing)), count, spans
 
     def _cells(self, column: list[Any]) -> tuple[int, list[Span]]:
         """A line for each distinct cell, then one for each large value inside them."""
@@ -120,8 +121,8 @@ class Chunk(cells.Reader):
             inner = None
             if kind.form == "nested":
                 lengths = self._span(spans[2]).view(np.int64).copy()
-                inner = Ragged._new(torch.from_numpy(lengths), self._offsets(spans[3], len(lengths)))
-            column = Ragged._new(column, self._offsets(spans[1], count), inner)
+                inner = unchecked_ragged(torch.from_numpy(lengths), self._offsets(spans[3], len(lengths)))
+            column = unchecked_ragged(column, self._offsets(spans[1], count), inner)
         total = count if kind.form == "tensor" else len(column)
         if (run := _run(rows, total)) is None:
             return columns.take(column, rows)
@@ -157,7 +158,7 @@ class Chunk(cells.Reader):
         if run := _run(rows, len(self._ends) - 1):
             text = self._text[self._ends[run.start] : self._ends[run.stop]]
         else:
-            text = tensors._gather(self._text, self._ends, rows, 1)
+            text = tensors.gather_bytes(self._text, self._ends, rows, 1)
         found = _LINES_IN.decode_lines(text.data)
         if len(found) != len(rows):
             raise FormatError(f"there are {len(found)} cells for {len(rows)} rows")

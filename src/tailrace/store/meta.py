@@ -9,9 +9,10 @@ import numpy as np
 
 from tailrace._checks import some
 from tailrace.batch import Batch, Ragged, plans
-from tailrace.batch.batch import _merged_info, _names
+from tailrace.batch.columns import merged_info, need_names
 from tailrace.batch.ids import Ids
 from tailrace.batch.indices import Ints, as_offsets, as_rows, has_repeats, offsets_of
+from tailrace.batch.ragged import take_rows
 from tailrace.errors import InputError
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ class BatchMeta:
         """Copies of a row are named as in a Batch. They can be read, but are no rows of the store."""
         rows = as_rows(indices, len(self))
         renamed = self._sources is not None or has_repeats(rows)
-        return self._rows(rows, self._ids.take(rows), self._stored._take(rows) if renamed else None)
+        return self._rows(rows, self._ids.take(rows), take_rows(self._stored, rows) if renamed else None)
 
     def split(self, sizes: Any) -> list["BatchMeta"]:
         runs = [slice(*run) for run in pairwise(as_offsets("sizes", sizes, len(self)).tolist())]
@@ -96,7 +97,7 @@ class BatchMeta:
         return parts if rank is not None else [list(islice(remaining, len(own))) for own in plan.indices]
 
     def select(self, *names: str) -> "BatchMeta":
-        for name in _names(names):
+        for name in need_names(names):
             if name not in self._lengths:
                 raise KeyError(f"there is no column {name!r}; the columns are {self.columns}")
         return self._with({name: self._lengths[name] for name in names}, self._info)
@@ -164,7 +165,7 @@ def _unpickle(store: "Store", partition: str, ids: Any, lengths: Any, info: Any,
         return np.frombuffer(numbers[1], numbers[0]).astype(np.int64)
 
     wide = {name: None if own is None else widen(own) for name, own in lengths.items()}
-    packed = Ids._pack(bytearray(ids[0]), offsets_of(widen(ids[1])))
+    packed = Ids.unchecked(bytearray(ids[0]), offsets_of(widen(ids[1])))
     return BatchMeta(store, partition, packed, wide, info, sources)
 
 
@@ -173,4 +174,4 @@ def _common_info(action: str, parts: list[Any]) -> dict[str, Any]:
         raise InputError(f"{action} needs one or more BatchMeta, not {reprlib.repr(parts)}")
     if len(homes := {(part.store._link.name, part.partition) for part in parts}) > 1:
         raise InputError(f"{action} needs rows of one store and partition, not of {sorted(homes)}")
-    return _merged_info([Batch(info=part.info) for part in parts])
+    return merged_info(part.info for part in parts)

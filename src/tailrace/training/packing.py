@@ -8,6 +8,7 @@ import torch
 
 from tailrace.batch import Ragged
 from tailrace.batch.indices import spread
+from tailrace.batch.ragged import need_flat
 from tailrace.errors import InputError
 
 _TOKEN_DTYPES = (torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64)
@@ -45,7 +46,7 @@ def predicting(prompts: Ragged, responses: Ragged) -> torch.Tensor:
     """For each response token, the position before it in the packed rows."""
     for name, tokens in (("prompts", prompts), ("responses", responses)):
         _check_tokens(name, tokens)
-        tokens._need_flat(name)
+        need_flat(name, tokens)
     if len(prompts) != len(responses):
         raise InputError(f"there are {len(prompts)} prompts for {len(responses)} responses")
     if len(bare := np.flatnonzero((prompts.lengths == 0) & (responses.lengths > 0))):
