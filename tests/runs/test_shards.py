@@ -11,6 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import tailrace as tr
 from tailrace.batch import Batch, Ragged
 from tailrace.runs import Run
 
@@ -108,23 +109,29 @@ def test_shards_are_written_again_only_to_widen(tmp_path):
 
 class Digits:
     def decode(self, ids, skip_special_tokens):
-        return "".join(map(str, ids.tolist()))
+        return "".join(str(int(token)) for token in ids)
+
+
+@pytest.mark.parametrize("tokenizer", [Digits(), None])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_decoded_response_is_stored_once(tmp_path, order, tokenizer):
+    with tr.Rollout([tr.engines.Simulated(lambda *_: 2)], tokenizer=Digits()) as rollout:
+        batch = rollout.generate([{"prompt_ids": [1], "response": "theirs"}])
+    with Run(tmp_path) as run:
+        run.add(batch.select(*batch.columns[::order]), metrics={}, tokenizer=tokenizer)
+    [row] = pq.read_table(tmp_path / "samples").to_pylist()
+    texts = {name: cell for name, cell in row.items() if name.endswith("response")}
+    assert texts == {"response": "".join(map(str, row["response_ids"])), "prompt_response": "theirs"}
 
 
 @pytest.mark.parametrize(
-    ("order", "tokenizer"),
-    [(["engine", "response"], Digits()), (["response", "engine"], Digits()), (["response", "engine"], None)],
+    ("tokenizer", "stored"), [(Digits(), {"response": "12"}), (None, {"prompt_response": "12"})]
 )
-def test_a_decoded_response_is_stored_once(tmp_path, order, tokenizer):
-    columns = {"response_ids": Ragged.from_list([[1, 2]]), "response": ["12"], "engine": [0]}
-    batch = Batch(columns | {"prompt_response": ["theirs"]}, ids=["s0-0"])
+def test_an_unmarked_response_is_the_models_only_if_its_tokens_say_so(tmp_path, tokenizer, stored):
+    batch = Batch(
+        {"response_ids": Ragged.from_list([[1, 2]]), "response": ["12"], "engine": [0]}, ids=["s0-0"]
+    )
     with Run(tmp_path) as run:
-        run.add(batch.select("response_ids", *order, "prompt_response"), metrics={}, tokenizer=tokenizer)
+        run.add(batch, metrics={}, tokenizer=tokenizer)
     [row] = pq.read_table(tmp_path / "samples").to_pylist()
-    assert row == {
-        "id": "s0-0",
-        "response": "12",
-        "response_ids": [1, 2],
-        "engine": 0,
-        "prompt_response": "theirs",
-    }
+    assert row == {"id": "s0-0", "response_ids": [1, 2], "engine": 0, **stored}

@@ -189,7 +189,7 @@ class Rollout(Control):
         max_filtered = whole_number("max_filtered", max_filtered, 0)
         max_failed, shuffle = real_number("max_failed", max_failed, 0, 1), bool(shuffle)
         loop, runtime = self._start()
-        prompts, only = prompts if isinstance(prompts, Subset) else (prompts, None)
+        prompts, only, first_sample = prompts if isinstance(prompts, Subset) else (prompts, None, 0)
         source = Source(prompts, context=runtime.pool.context, vocabulary=runtime.pool.vocabulary)
         if not len(source):
             raise InputError("there are no prompts to stream")
@@ -212,7 +212,7 @@ class Rollout(Control):
             job = Batching(
                 size=groups,
                 total=None if epochs is None else epochs * len(source if only is None else only),
-                samples=self._n + bool(baseline),
+                samples=self._n - first_sample + bool(baseline),
                 budget=self._sampling.max_new_tokens,
                 context=runtime.pool.context,
                 staleness=self._max_staleness,
@@ -229,8 +229,12 @@ class Rollout(Control):
                 job,
                 source,
                 lambda number: source.prompt(row(number if only is None else int(only[number]))),
-                self._numbering("stream", range(at.first, sys.maxsize) if only is None else only),
-                n=self._n,
+                self._numbering(
+                    "stream",
+                    range(at.first, sys.maxsize) if only is None else only,
+                    first_sample=first_sample,
+                ),
+                n=self._n - first_sample,
                 sampling=self._sampling,
                 score=score,
                 keep=keep,
@@ -308,7 +312,9 @@ class Rollout(Control):
     def _checked(self, sampling: Sampling | None, default: Sampling) -> Sampling:
         return checked_sampling(sampling, default, self._tokenizer is not None)
 
-    def _numbering(self, kind: Kind, counts: Sequence[int], seed: int | None = None) -> Numbering:
+    def _numbering(
+        self, kind: Kind, counts: Sequence[int], seed: int | None = None, first_sample: int = 0
+    ) -> Numbering:
         self._leading = self._leading or kind
         return Numbering(
             kind=kind,
@@ -316,6 +322,7 @@ class Rollout(Control):
             seed=self._seed if seed is None else seed,
             seeded_from=0 if seed is None or not counts else counts[0],
             first_id=self._first_group,
+            first_sample=first_sample,
             first_group=self._first_group + SECOND_KIND * (kind != self._leading),
         )
 

@@ -16,6 +16,8 @@ from tailrace.rollout.core.records import Group, Turn
 from tailrace.rollout.sources import Source
 from tailrace.rollout.state import Kind
 
+DECODED = "decoded"  # as `info["response"]`, it tells a run folder that `response` is not a prompt's column
+
 
 @dataclass(eq=False, slots=True)
 class Samples:
@@ -48,14 +50,17 @@ class Numbering:
     seeded_from: int = 0
     first_id: int  # added to a count in a row's id
     first_group: int  # added to a count in the `group` column
+    first_sample: int = 0  # added to a sample's index in its id, its seed and the `sample` column
 
     def group(self, number: int) -> int:
         return self.first_group + int(self.counts[number])
 
     def id(self, number: int, sample: int, chain: int = 0) -> str:
+        sample += self.first_sample
         return f"{self.kind[0]}{self.first_id + self.counts[number]}-{sample}" + f".{chain}" * (chain > 0)
 
     def seed_for(self, number: int, sample: int) -> int:
+        sample += self.first_sample
         return seed_of(f"{self.kind[0]} {self.seed} {self.counts[number] - self.seeded_from} {sample}")
 
 
@@ -96,7 +101,7 @@ class Assembler:
         prompt_ids = {key: array("q", prompt) for key, prompt in distinct.items()}
         columns = {
             "group": _integers(list(map(self.numbering.group, numbers))),
-            "sample": _integers([row.sample for row in rows]),
+            "sample": _integers([self.numbering.first_sample + row.sample for row in rows]),
             "prompt_ids": _packed([prompt_ids[id(chain.prompt)] for chain in chains], np.int64),
             "response_ids": responses,
             "logprobs": responses.with_values(_joined([chain.logprobs for chain in chains], np.float32)),
@@ -104,9 +109,10 @@ class Assembler:
             "versions": responses.with_values(torch.from_numpy(versions)),
             "finish_reason": [chain.finish_reason for chain in chains],
         }
+        info = {"logprobs": self.logprobs}
         if self.tokenizer is not None:
             columns["response"] = [chain.decoded(self.tokenizer) for chain in chains]
-        # After `response`, which is how a run folder tells that column from a prompt's own.
+            info["response"] = DECODED
         columns["engine"] = _integers([chain.engine for chain in chains])
         if self.agents:
             columns["chain"] = _integers([row.number for row in rows])
@@ -120,7 +126,7 @@ class Assembler:
         columns = beside(
             {**columns, **added}, self.source.columns([row.samples.group.prompt for row in rows])
         )
-        return Batch(columns, ids=ids, info={"logprobs": self.logprobs})
+        return Batch(columns, ids=ids, info=info)
 
 
 def beside(own: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, Any]:

@@ -172,7 +172,7 @@ class Scoring:
         if not self._assembler.agents:
             assert self._score is not None
             return _columns((yield from self._apply(self._score, rows)), rows)
-        indices = rows["sample"].tolist()
+        indices = (rows["sample"] - self._assembler.numbering.first_sample).tolist()
         last = {index: row for row, index in enumerate(indices)}
         cells = [dict(samples.returned[index]) for index in indices]
         scored: dict[str, Any] = {}

@@ -24,10 +24,13 @@ _ATOMS = (str, int, float, bytes, type(None))
 
 
 class Subset(NamedTuple):
-    """For the command, which resumes with the rows that a folder lacks. A row's number is its `group`."""
+    """For the command, which asks for what a run folder lacks. A row's number is its `group`."""
 
     prompts: Any
     rows: Sequence[int]
+    first_sample: int = (
+        0  # with 2 and n=4, each group has only samples 2 and 3, with their usual ids and seeds
+    )
 
 
 class Source:

@@ -20,9 +20,8 @@ import torch
 from tailrace.batch import Batch, Ragged, cells
 from tailrace.batch.batch import need_batch
 from tailrace.batch.columns import same
-from tailrace.batch.sampled import calls
 from tailrace.errors import InputError
-from tailrace.rollout.assemble import beside
+from tailrace.rollout.assemble import DECODED, beside
 from tailrace.runs import layout
 from tailrace.runs.reader import read_table
 
@@ -89,13 +88,10 @@ def _segments(batch: Batch, tokenizer: Any) -> list[list[dict[str, Any]]]:
 
 
 def _is_decoded(batch: Batch, texts: list[str] | None) -> bool:
-    """Whether the batch has a `response` that is not a prompt's. Those come after all of a rollout's columns."""
-    names = batch.columns
-    if "response" not in names:
-        return False
-    if "engine" in names[names.index("response") :] and calls(batch.ids):
-        return True
-    return texts is not None and same(list(batch["response"]), texts)
+    """Whether the batch has a `response` that is the model's, as opposed to a prompt's."""
+    return "response" in batch and (
+        batch.info.get("response") == DECODED or (texts is not None and same(list(batch["response"]), texts))
+    )
 
 
 def draft(batch: Batch, path: Path, folder: Path) -> None:
