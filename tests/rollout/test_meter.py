@@ -2,14 +2,14 @@ import pytest
 
 import tailrace as tr
 from tailrace.rollout import meter
-from tailrace.rollout.core.records import EngineState as Slot
+from tailrace.rollout.core.records import EngineState
 from tailrace.rollout.engine import Result, Specs
 
 
 def test_too_many_changes_of_load_are_thinned_and_still_cover_the_whole_time(monkeypatch):
     monkeypatch.setattr(meter, "HISTORY", 400)
-    busy, quiet = slots = [Slot(index, Specs()) for index in range(2)]
-    loads = meter.Meter(slots, 0.0)
+    busy, quiet = engines = [EngineState(index, Specs()) for index in range(2)]
+    loads = meter.Meter(engines, 0.0)
     quiet.running = {"one": None}
     loads.observe(quiet, 0.0)
     for time in range(5000):

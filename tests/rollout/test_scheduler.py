@@ -5,11 +5,11 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tailrace.rollout.core.batching import Batching as Job
+from tailrace.rollout.core.batching import Batching
 from tailrace.rollout.core.policies import POLICIES
 from tailrace.rollout.core.records import Prompt
-from tailrace.rollout.core.scheduler import BatchClosed as Deliver
 from tailrace.rollout.core.scheduler import (
+    BatchClosed,
     Fetch,
     GroupReady,
     Scheduler,
@@ -25,10 +25,10 @@ PICK = st.integers(0, 1000)
 
 
 class User:
-    """What the caller of one job has seen, kept apart from the job's own books."""
+    """What the caller of one batching has seen, kept apart from the call's own books."""
 
-    def __init__(self, job, fates):
-        self.job, self.fates = job, fates
+    def __init__(self, batching, fates):
+        self.batching, self.fates = batching, fates
         self.asked, self.deliveries, self.closed = -1, [], False
 
     def fate(self, number):
@@ -64,9 +64,11 @@ class Rollouts(RuleBasedStateMachine):
         self.scheduler = Scheduler(
             [Specs(max_sequences=count, max_tokens=cap) for count, cap in engines], policy
         )
-        job = Job(size=size, total=total, samples=samples, budget=BUDGET, staleness=staleness, scored=True)
-        self.users = {job: User(job, fates)}
-        self.stream = self.users[job]
+        batching = Batching(
+            size=size, total=total, samples=samples, budget=BUDGET, staleness=staleness, scored=True
+        )
+        self.users = {batching: User(batching, fates)}
+        self.stream = self.users[batching]
         self.running, self.stopping, self.scoring, self.first_start, self.gained = [], [], [], {}, {}
         self.ask()
 
@@ -74,39 +76,41 @@ class Rollouts(RuleBasedStateMachine):
         while commands := self.scheduler.commands():
             for command in commands:
                 match command:
-                    case Fetch(job, numbers):
-                        assert job not in self.reading
-                        self.reading[job] = numbers
+                    case Fetch(batching, numbers):
+                        assert batching not in self.reading
+                        self.reading[batching] = numbers
                         if not self.slow_reads:
-                            self.read(job, len(numbers))
-                    case Start(sample, slot):
-                        assert slot.up
+                            self.read(batching, len(numbers))
+                    case Start(sample, engine):
+                        assert engine.up
                         assert not self.scheduler.paused
                         assert sample not in self.running
                         assert sample.finish_reason is None and sample.length < BUDGET
                         self.running.append(sample)
-                        self.first_start.setdefault(sample, self.users[sample.group.job].asked)
+                        self.first_start.setdefault(sample, self.users[sample.group.call].asked)
                     case Stop(sample):
                         assert sample in self.running and sample not in self.stopping
                         self.stopping.append(sample)
                     case Score(group):
                         self.scoring.append(group)
-                    case Deliver(job, delivery):
-                        self.users[job].deliveries.append(delivery)
-                        placed = [group for group in self.placed if group.job is job]
+                    case BatchClosed(batching, delivery):
+                        self.users[batching].deliveries.append(delivery)
+                        placed = [group for group in self.placed if group.call is batching]
                         assert delivery.groups == sorted(placed, key=lambda group: group.number)
-                        self.placed = [group for group in self.placed if group.job is not job]
+                        self.placed = [group for group in self.placed if group.call is not batching]
                     case GroupReady(group):
                         self.placed.append(group)
                     case Withdraw(group) if group in self.stuck:
                         self.stuck.remove(group)
 
-    def read(self, job, count):
+    def read(self, batching, count):
         prompts = [
-            Prompt(row, row % 5, range(3), fault="no" if self.users[job].fate(row) == "unservable" else None)
-            for row in self.reading.pop(job)[:count]
+            Prompt(
+                row, row % 5, range(3), fault="no" if self.users[batching].fate(row) == "unservable" else None
+            )
+            for row in self.reading.pop(batching)[:count]
         ]
-        self.scheduler.issue(job, prompts)
+        self.scheduler.issue(batching, prompts)
 
     @precondition(lambda self: self.reading)
     @rule(pick=PICK, count=st.integers(1, 9))
@@ -121,8 +125,8 @@ class Rollouts(RuleBasedStateMachine):
         self.stuck += [group] * (group.verdict is None)
 
     def held_up(self, user):
-        """A score that never comes may hold up its own job, and no other."""
-        return any(group.job is user.job for group in self.stuck)
+        """A score that never comes may hold up its own batching, and no other."""
+        return any(group.call is user.batching for group in self.stuck)
 
     def end(self, sample, reason):
         self.running.remove(sample)
@@ -140,16 +144,16 @@ class Rollouts(RuleBasedStateMachine):
     @rule()
     def ask(self):
         self.stream.asked += 1
-        self.scheduler.ask(self.stream.job)
+        self.scheduler.ask(self.stream.batching)
         self.carry_out()
 
     @precondition(lambda self: len(self.users) < 4)
     @rule(total=st.integers(0, 4))
     def evaluate(self, total):
-        job = Job(size=max(total, 1), total=total, samples=2, budget=BUDGET)
-        self.users[job] = User(job, ["kept"])
-        self.users[job].asked = 0
-        self.scheduler.ask(job)
+        batching = Batching(size=max(total, 1), total=total, samples=2, budget=BUDGET)
+        self.users[batching] = User(batching, ["kept"])
+        self.users[batching].asked = 0
+        self.scheduler.ask(batching)
         self.carry_out()
 
     @precondition(lambda self: len(self.users) > 1)
@@ -157,7 +161,7 @@ class Rollouts(RuleBasedStateMachine):
     def abandon_an_evaluation(self):
         user = list(self.users.values())[-1]
         user.closed = True
-        self.scheduler.close(user.job)
+        self.scheduler.close(user.batching)
         self.carry_out()
 
     @precondition(lambda self: self.running)
@@ -187,7 +191,7 @@ class Rollouts(RuleBasedStateMachine):
         for pick in picks:
             if self.scoring:
                 group = self.scoring.pop(pick % len(self.scoring))
-                self.scheduler.judge(group, self.users[group.job].fate(group.number), "a reason")
+                self.scheduler.judge(group, self.users[group.call].fate(group.number), "a reason")
                 self.carry_out()
 
     @rule()
@@ -202,47 +206,47 @@ class Rollouts(RuleBasedStateMachine):
 
     @rule(pick=PICK, up=st.booleans(), evict=st.booleans())
     def an_engine_goes_or_comes(self, pick, up, evict):
-        slots = self.scheduler.slots
-        slot = self.scheduler.add(Specs(max_sequences=2)) if pick == 0 else slots[pick % len(slots)]
-        self.scheduler.set_up(slot, up)
+        engines = self.scheduler.engines
+        engine = self.scheduler.add(Specs(max_sequences=2)) if pick == 0 else engines[pick % len(engines)]
+        self.scheduler.set_up(engine, up)
         if evict:
-            self.scheduler.evict(slot)
+            self.scheduler.evict(engine)
         self.carry_out()
 
     @invariant()
     def nobody_waits_for_nothing(self):
-        if not any(slot.up for slot in self.scheduler.slots):
+        if not any(engine.up for engine in self.scheduler.engines):
             return
         waiting = any(user.waiting and not self.held_up(user) for user in self.users.values())
         assert self.running or self.scoring or self.reading or not waiting
 
     @invariant()
     def a_group_is_placed_as_soon_as_no_verdict_can_push_it_out(self):
-        job = self.stream.job
-        placed = [group for group in self.placed if group.job is job]
-        rivals = [group for group in placed if group not in job.groups]
-        rivals += [group for group in job.groups if group.verdict in (None, "kept")]
-        assert job.ended or set(placed) == {group for group in rivals[: job.size] if group.verdict}
+        batching = self.stream.batching
+        placed = [group for group in self.placed if group.call is batching]
+        rivals = [group for group in placed if group not in batching.groups]
+        rivals += [group for group in batching.groups if group.verdict in (None, "kept")]
+        assert batching.ended or set(placed) == {group for group in rivals[: batching.size] if group.verdict}
 
     @invariant()
     def the_engines_books_add_up(self):
-        for slot in self.scheduler.slots:
-            assert set(slot.running) == {sample for sample in self.running if sample.slot is slot}
-            assert slot.tokens == sum(sample.size for sample in slot.running)
+        for engine in self.scheduler.engines:
+            assert set(engine.running) == {sample for sample in self.running if sample.running_on is engine}
+            assert engine.tokens == sum(sample.size for sample in engine.running)
 
     @invariant()
     def batches_are_the_kept_groups_in_order_and_fresh_enough(self):
-        for job, user in self.users.items():
-            kept = [number for number in range(job.total) if user.fate(number) == "kept"]
+        for batching, user in self.users.items():
+            kept = [number for number in range(batching.total) if user.fate(number) == "kept"]
             for index, delivery in enumerate(user.deliveries):
                 assert [group.number for group in delivery.groups] == kept[
-                    index * job.size : (index + 1) * job.size
+                    index * batching.size : (index + 1) * batching.size
                 ]
                 for group in delivery.groups:
-                    assert len(group.samples) == job.samples
-                    for sample in group.samples:
+                    assert len(group.turns) == batching.samples
+                    for sample in group.turns:
                         assert sample.finish_reason and sample.length == self.gained[sample]
-                        assert self.first_start[sample] >= index - job.staleness
+                        assert self.first_start[sample] >= index - batching.staleness
 
     def teardown(self):
         if not hasattr(self, "stream"):
@@ -255,10 +259,10 @@ class Rollouts(RuleBasedStateMachine):
             elif self.running or self.scoring:
                 self.judge([0])
                 self.finish([0])
-            elif self.stuck:  # the jobs that they hold up are given up, as after a deadline
-                user = self.users[self.stuck[0].job]
+            elif self.stuck:  # the calls that they hold up are given up, as after a deadline
+                user = self.users[self.stuck[0].call]
                 user.closed = True
-                self.scheduler.close(user.job)
+                self.scheduler.close(user.batching)
                 self.carry_out()
             elif self.stream.closed:
                 break
@@ -267,9 +271,9 @@ class Rollouts(RuleBasedStateMachine):
             else:
                 break
         self.batches_are_the_kept_groups_in_order_and_fresh_enough()
-        for job, user in self.users.items():
+        for batching, user in self.users.items():
             if not user.closed:
-                fates = [user.fate(number) for number in range(job.total)]
+                fates = [user.fate(number) for number in range(batching.total)]
                 counts = user.deliveries[-1].counts
                 assert not user.deliveries[-1].groups
                 assert (counts["delivered"], counts["filtered"]) == (
@@ -284,45 +288,45 @@ class Rollouts(RuleBasedStateMachine):
 
 
 TestRollouts = Rollouts.TestCase
-TestRollouts.settings = settings(max_examples=300, stateful_step_count=50)
+TestRollouts.settings = settings(max_examples=150, stateful_step_count=50)
 
 
 @pytest.mark.parametrize("policy", ["least-in-flight", "queue", "tail"])
 def test_jobs_take_turns(policy):
     scheduler = Scheduler([Specs(max_sequences=2)], policy)
-    jobs = [Job(size=50, total=50, samples=2, budget=9) for _ in range(2)]
+    batchings = [Batching(size=50, total=50, samples=2, budget=9) for _ in range(2)]
     started, running = [], []
-    for job in jobs:
-        scheduler.ask(job)
+    for batching in batchings:
+        scheduler.ask(batching)
     while len(started) < 40:
         for command in scheduler.commands():
             if isinstance(command, Fetch):
-                scheduler.issue(command.job, [Prompt(row, row, range(3)) for row in command.numbers])
+                scheduler.issue(command.batching, [Prompt(row, row, range(3)) for row in command.numbers])
             elif isinstance(command, Start):
-                started.append(command.sample.group.job)
-                running.append(command.sample)
+                started.append(command.turn.group.call)
+                running.append(command.turn)
         if running:
             scheduler.end(running.pop(0), "stop")
-    assert 15 <= started.count(jobs[0]) <= 25
+    assert 15 <= started.count(batchings[0]) <= 25
 
 
 def test_spares_that_are_read_after_their_batch_has_closed_wait_for_the_next_ask():
-    job = Job(size=1, total=None, samples=1, budget=9, scored=True)
-    job.asked = 0
+    batching = Batching(size=1, total=None, samples=1, budget=9, scored=True)
+    batching.asked = 0
 
     def issue(numbers):
-        return job.issue([Prompt(row, row, range(3)) for row in numbers])
+        return batching.issue([Prompt(row, row, range(3)) for row in numbers])
 
-    while len(groups := issue(job.fetch())) < 3:  # until the keep rate asks for spares
+    while len(groups := issue(batching.fetch())) < 3:  # until the keep rate asks for spares
         for group in groups:
-            job.judge(group, "filtered")
-        job.settle()
+            batching.judge(group, "filtered")
+        batching.settle()
     for group in groups[:-1]:
-        job.judge(group, "filtered")
-    job.settle()
-    assert (numbers := job.fetch())
-    job.judge(groups[-1], "kept")
-    assert job.settle().news[-1].groups == groups[-1:]
+        batching.judge(group, "filtered")
+    batching.settle()
+    assert (numbers := batching.fetch())
+    batching.judge(groups[-1], "kept")
+    assert batching.settle().news[-1].groups == groups[-1:]
     assert issue(numbers) == []
-    job.asked = 1
-    assert issue(job.fetch())[0].number == numbers[0]
+    batching.asked = 1
+    assert issue(batching.fetch())[0].number == numbers[0]

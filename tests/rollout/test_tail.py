@@ -10,12 +10,11 @@ from tailrace.engines.simulated import roofline, simulation
 from tailrace.engines.simulated.simulation import Draw, Simulation
 from tailrace.engines.simulated.traces import Trace
 from tailrace.rollout.core import lengths
-from tailrace.rollout.core.batching import Batching as Job
+from tailrace.rollout.core.batching import Batching
 from tailrace.rollout.core.lengths import CHANCES, Lengths
 from tailrace.rollout.core.records import Group, Prompt
 from tailrace.rollout.core.records import Turn as Sample
-from tailrace.rollout.core.scheduler import BatchClosed as Deliver
-from tailrace.rollout.core.scheduler import Fetch, Scheduler, Start, Stop
+from tailrace.rollout.core.scheduler import BatchClosed, Fetch, Scheduler, Start, Stop
 from tailrace.rollout.engine import Costs, Specs
 
 
@@ -24,31 +23,31 @@ class Shell:
 
     def __init__(self, *engines, prompt_tokens=10):
         self.scheduler = Scheduler(engines, "tail")
-        self.slots = self.scheduler.slots
+        self.engines = self.scheduler.engines
         self.prompt_tokens = prompt_tokens
         self.started, self.stopped, self.delivered = deque(), [], 0
 
     def ask(self, size, samples, total=None, **options):
-        job = Job(size=size, total=total or size, samples=samples, budget=30_000, **options)
-        self.scheduler.ask(job)
+        batching = Batching(size=size, total=total or size, samples=samples, budget=30_000, **options)
+        self.scheduler.ask(batching)
         self.carry_out()
-        return job
+        return batching
 
     def carry_out(self):
         while commands := self.scheduler.commands():
             for command in commands:
                 match command:
-                    case Fetch(job, numbers):
+                    case Fetch(batching, numbers):
                         prompts = [Prompt(row, row, range(self.prompt_tokens)) for row in numbers]
-                        self.scheduler.issue(job, prompts)
-                    case Start(sample, slot):
-                        assert slot.room >= 0
+                        self.scheduler.issue(batching, prompts)
+                    case Start(sample, engine):
+                        assert engine.room >= 0
                         self.started.append(sample)
                     case Stop(sample):
                         self.stopped.append(sample)
                         self.started.remove(sample)
                         self.scheduler.end(sample, "abort")
-                    case Deliver(_, delivery):
+                    case BatchClosed(_, delivery):
                         self.delivered += len(delivery.groups)
 
     def finish(self, sample, length=100):
@@ -70,14 +69,14 @@ class Shell:
         return order
 
     def counts(self):
-        return [len(slot.running) for slot in self.slots]
+        return [len(engine.running) for engine in self.engines]
 
 
 def test_siblings_spread():
     shell = Shell(*[Specs()] * 4)
-    job = shell.ask(16, 4)
+    batching = shell.ask(16, 4)
     assert shell.counts() == [16] * 4
-    assert all(len({sample.engine for sample in group.samples}) == 4 for group in job.groups)
+    assert all(len({sample.engine for sample in group.turns}) == 4 for group in batching.groups)
 
 
 def test_admits_by_each_engines_capacity():
@@ -145,7 +144,7 @@ def test_moves_only_when_it_pays(prefill, counts):
     shell = Shell(*[Specs(costs=Costs(prefill=prefill))] * 2)
     shell.ask(16, 1)
     shell.advance(4000)
-    for sample in list(shell.slots[1].running):
+    for sample in list(shell.engines[1].running):
         shell.finish(sample)
     shell.carry_out()
     assert shell.counts() == counts
@@ -155,9 +154,9 @@ def test_moves_only_when_it_pays(prefill, counts):
 @pytest.mark.parametrize("seats", [1, 4])
 def test_jobs_take_turns(seats):
     shell = Shell(Specs(max_sequences=seats))
-    jobs = shell.ask(8, 2), shell.ask(8, 2)
-    turns = Counter(sample.group.job for sample in shell.drain()[seats : seats + 16])
-    assert [turns[job] for job in jobs] == [8, 8]
+    batchings = shell.ask(8, 2), shell.ask(8, 2)
+    turns = Counter(sample.group.call for sample in shell.drain()[seats : seats + 16])
+    assert [turns[batching] for batching in batchings] == [8, 8]
 
 
 def test_pause_and_close_lose_nothing_else():
@@ -171,22 +170,22 @@ def test_pause_and_close_lose_nothing_else():
     shell.scheduler.close(closed)
     shell.scheduler.resume()
     shell.carry_out()
-    assert not any(sample.group.job is closed for sample in shell.drain())
+    assert not any(sample.group.call is closed for sample in shell.drain())
     assert shell.delivered == 8
 
 
 @pytest.mark.parametrize("close", [False, True])
 def test_holds_nothing_while_idle(close):
     shell = Shell(*[Specs(max_sequences=3)] * 2)
-    job = shell.ask(8, 2)
+    batching = shell.ask(8, 2)
     if close:
-        shell.scheduler.close(job)
+        shell.scheduler.close(batching)
         shell.carry_out()
     shell.drain()
     shell.stopped.clear()
-    job = weakref.ref(job)  # every sample leads to it
+    batching = weakref.ref(batching)  # every sample leads to it
     gc.collect()
-    assert job() is None
+    assert batching() is None
 
 
 def test_reviews_take_linear_work_with_a_backlog(monkeypatch):
@@ -206,8 +205,8 @@ def test_reviews_take_linear_work_with_a_backlog(monkeypatch):
 
 def group_of(key, done, going=()):
     group = Group(None, 0, Prompt(0, key, [1]), 0)
-    group.samples = [Sample(group, 0, 10**6, length, finish_reason="stop") for length in done]
-    group.samples += [Sample(group, 0, 10**6, length) for length in going]
+    group.turns = [Sample(group, 0, 10**6, length, finish_reason="stop") for length in done]
+    group.turns += [Sample(group, 0, 10**6, length) for length in going]
     return group
 
 
@@ -281,10 +280,10 @@ def submit(shell, group, index, **options):
 def test_next_turn_stays_with_its_cache_unless_moving_pays(load, cached, engine):
     shell = Shell(Specs(), Specs())
     (group,) = shell.ask(1, load + 1, agents=True).groups
-    shell.scheduler.set_up(shell.slots[0], False)
+    shell.scheduler.set_up(shell.engines[0], False)
     for index in range(load):
         submit(shell, group, index, given=50)
-    shell.scheduler.set_up(shell.slots[0], True)
+    shell.scheduler.set_up(shell.engines[0], True)
     assert submit(shell, group, load, given=cached + 10, engine=1, cached=cached).engine == engine
 
 
@@ -298,7 +297,7 @@ def test_next_turn_leaves_a_full_engine_rather_than_wait():
 def test_forecast_of_turns_is_calibrated():
     drawn, model = np.exp(np.random.default_rng(0).logistic(5, 0.4, 6000)).astype(int), Lengths()
     for length in drawn[:3000]:
-        model.learn_turn(group_of(0, [length]).samples[0])
+        model.learn_turn(group_of(0, [length]).turns[0])
     _, left = model.forecast([group_of(0, [], [200])])
     rest = drawn[3000:][drawn[3000:] > 200]
     assert (rest[:, None] - 200 > left).mean(axis=0) == pytest.approx(
@@ -314,4 +313,4 @@ def test_lone_episode_is_not_reviewed_at_every_turn(monkeypatch):
     for number in range(200):
         shell.finish(submit(shell, group, 0, given=10 + number, engine=0, cached=9 + number), 1)
         shell.carry_out()
-    assert len(reviews) < 20 and len(group.samples) == 1
+    assert len(reviews) < 20 and len(group.turns) == 1

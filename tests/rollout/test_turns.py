@@ -46,7 +46,7 @@ class Episodes(RuleBasedStateMachine):
         self.scheduler = Scheduler(
             [Specs(max_sequences=count, max_tokens=cap) for count, cap in engines], policy
         )
-        self.job = Batching(
+        self.batching = Batching(
             size=size,
             total=total,
             samples=samples,
@@ -66,14 +66,14 @@ class Episodes(RuleBasedStateMachine):
         while commands := self.scheduler.commands():
             for command in commands:
                 match command:
-                    case Fetch(job, numbers):
-                        self.scheduler.issue(job, [Prompt(row, row % 5, range(3)) for row in numbers])
+                    case Fetch(batching, numbers):
+                        self.scheduler.issue(batching, [Prompt(row, row % 5, range(3)) for row in numbers])
                     case Begin(group):
                         assert group not in self.begun
-                        self.begun[group] = [Episode(group, index) for index in range(self.job.samples)]
+                        self.begun[group] = [Episode(group, index) for index in range(self.batching.samples)]
                         self.episodes += self.begun[group]
-                    case Start(turn, slot):
-                        assert slot.up and not self.scheduler.paused
+                    case Start(turn, engine):
+                        assert engine.up and not self.scheduler.paused
                         assert turn not in self.running and turn not in self.dropped
                         assert turn.group not in self.withdrawn
                         assert turn.finish_reason is None and turn.length < BUDGET
@@ -118,11 +118,11 @@ class Episodes(RuleBasedStateMachine):
         self.dropped.add(turn)
         self.scheduler.drop(turn)
 
-    @precondition(lambda self: self.asked < len(self.deliveries) and not self.job.ended)
+    @precondition(lambda self: self.asked < len(self.deliveries) and not self.batching.ended)
     @rule()
     def ask(self):
         self.asked += 1
-        self.scheduler.ask(self.job)
+        self.scheduler.ask(self.batching)
         self.carry_out()
 
     @precondition(lambda self: self.episodes)
@@ -216,10 +216,12 @@ class Episodes(RuleBasedStateMachine):
 
     @rule(pick=PICK, up=st.booleans(), evict=st.booleans())
     def an_engine_goes_or_comes(self, pick, up, evict):
-        slot = self.scheduler.add(Specs(max_sequences=2)) if pick == 0 else one_of(self.scheduler.slots, pick)
-        self.scheduler.set_up(slot, up)
+        engine = (
+            self.scheduler.add(Specs(max_sequences=2)) if pick == 0 else one_of(self.scheduler.engines, pick)
+        )
+        self.scheduler.set_up(engine, up)
         if evict:
-            self.scheduler.evict(slot)
+            self.scheduler.evict(engine)
         self.carry_out()
 
     @invariant()
@@ -229,7 +231,7 @@ class Episodes(RuleBasedStateMachine):
 
     @invariant()
     def the_user_never_waits_for_nothing(self):
-        if len(self.deliveries) <= self.asked and not self.job.ended:
+        if len(self.deliveries) <= self.asked and not self.batching.ended:
             assert self.scoring or any(episode.group not in self.withdrawn for episode in self.episodes)
 
     @invariant()
@@ -237,25 +239,25 @@ class Episodes(RuleBasedStateMachine):
         for turn in self.running:
             if self.scheduler.paused or turn in self.dropped or turn.group in self.withdrawn:
                 assert turn in self.stopping
-        for slot in self.scheduler.slots:
-            assert set(slot.running) == {turn for turn in self.running if turn.slot is slot}
-            assert slot.tokens == sum(turn.size for turn in slot.running)
+        for engine in self.scheduler.engines:
+            assert set(engine.running) == {turn for turn in self.running if turn.running_on is engine}
+            assert engine.tokens == sum(turn.size for turn in engine.running)
 
     @invariant()
     def batches_are_the_kept_groups_in_order_whole_and_fresh_enough(self):
-        job, kept = self.job, [number for number, fate in enumerate(self.fates) if fate == "kept"]
+        batching, kept = self.batching, [number for number, fate in enumerate(self.fates) if fate == "kept"]
         for index, delivery in enumerate(self.deliveries):
             assert [group.number for group in delivery.groups] == kept[
-                index * job.size : (index + 1) * job.size
+                index * batching.size : (index + 1) * batching.size
             ]
             for group in delivery.groups:
                 lengths = [sum(self.gained[turn] for turn in episode.done) for episode in self.begun[group]]
                 assert sorted(outcome.length for outcome in group.outcomes) == sorted(lengths)
-                assert self.first_start.get(group, index) >= index - job.staleness
+                assert self.first_start.get(group, index) >= index - batching.staleness
 
     def teardown(self):
         """Every turn that is still awaited gets to finish, and then every prompt is accounted for."""
-        if not hasattr(self, "job"):
+        if not hasattr(self, "batching"):
             return
         self.scheduler.resume()
         self.an_engine_goes_or_comes(1, up=True, evict=False)
@@ -268,7 +270,7 @@ class Episodes(RuleBasedStateMachine):
                 self.episodes_end([0])
             elif self.scoring:
                 self.judge([0])
-            elif not self.job.ended:
+            elif not self.batching.ended:
                 self.ask()
             else:
                 break

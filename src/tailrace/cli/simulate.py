@@ -198,7 +198,7 @@ def _record(run: Run, step: Step, simulation: Simulation) -> None:
     from tailrace.batch import Batch
 
     groups = step.delivery.groups  # of an episode, they hold the last turn
-    samples = [sample for group in groups for sample in sorted(group.samples, key=lambda turn: turn.index)]
+    samples = [sample for group in groups for sample in sorted(group.turns, key=lambda turn: turn.index)]
     episodes = [episode for group in groups for episode in simulation.draws[group.number].turns()]
     lengths = [sum(min(turn.length, simulation.max_new_tokens) for turn in episode) for episode in episodes]
     columns = {

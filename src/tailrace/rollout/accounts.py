@@ -45,7 +45,9 @@ class Accounts:
         self._watch(metrics)
         # An open stream's interval spans an evaluation, and so must its loads.
         beside = (
-            stream is not None and stream is not session and (stream.next_ready() or not stream.job.ended)
+            stream is not None
+            and stream is not session
+            and (stream.next_ready() or not stream.batching.ended)
         )
         loads = meter.loads_since(before) if beside else meter.take_loads()
         ready.account = Account(metrics, failures, loads)

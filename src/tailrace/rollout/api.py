@@ -136,7 +136,7 @@ class Rollout(Control):
         with self._lock:
             first, self._generated = self._generated, self._generated + len(source)
             numbering = self._numbering("generate", range(first, first + len(source)), seed)
-        job = Batching(
+        batching = Batching(
             size=max(len(source), 1),
             total=len(source),
             samples=n + bool(baseline),
@@ -145,7 +145,7 @@ class Rollout(Control):
             agents=self._agents is not None,
             scored=score is not None or self._agents is not None,
         )
-        session = self._open(job, source, source.prompt, numbering, n=n, sampling=sampling, score=score)
+        session = self._open(batching, source, source.prompt, numbering, n=n, sampling=sampling, score=score)
         try:
             if on_error == "raise":
                 loop.run(session.read_all(len(source)), timeout, lambda: _late(loop, session, timeout))
@@ -209,7 +209,7 @@ class Rollout(Control):
                         "the prompts' other columns, such as their answers, have changed since the state was "
                         "saved: to go on anyway, set state['stream']['cells'] to None"
                     )
-            job = Batching(
+            batching = Batching(
                 size=groups,
                 total=None if epochs is None else epochs * len(source if only is None else only),
                 samples=self._n - first_sample + bool(baseline),
@@ -226,7 +226,7 @@ class Rollout(Control):
             )
             row = epoch_order(len(source), f"{self._seed} {at.first}" if shuffle else None)
             session = self._open(
-                job,
+                batching,
                 source,
                 lambda number: source.prompt(row(number if only is None else int(only[number]))),
                 self._numbering(
@@ -328,7 +328,7 @@ class Rollout(Control):
 
     def _open(
         self,
-        job: Batching,
+        batching: Batching,
         source: Source,
         prompt: Callable[[int], Prompt],
         numbering: Numbering,
@@ -345,13 +345,13 @@ class Rollout(Control):
                 source=source,
                 numbering=numbering,
                 n=n,
-                baseline=job.samples > n,
-                agents=job.agents,
+                baseline=batching.samples > n,
+                agents=batching.agents,
                 logprobs=runtime.pool.logprobs(sampling),
                 tokenizer=self._tokenizer,
             )
             session = Session(
-                job,
+                batching,
                 prompt=prompt,
                 assembler=assembler,
                 sampling=sampling,
@@ -380,7 +380,7 @@ class Rollout(Control):
 
         left = None if timeout is None else max(timeout - spent, 0)
         ready = loop.run(wait(), left, lambda: _late(loop, session, timeout))
-        if ready is None and session.job.ended:
+        if ready is None and session.batching.ended:
             raise RolloutError("this stream is closed: it has failed, or another was opened")
         if ready is None:
             raise RolloutError(str(session.error or runtime.pool.outage), _finished(loop, session))

@@ -77,25 +77,27 @@ class Reading(NamedTuple):
 
 
 class Meter:
-    def __init__(self, slots: Sequence[EngineState], now: float, peak: float | None = None) -> None:
-        self._slots, self._peak, self._began = slots, peak, now
-        self._idle = dict.fromkeys(slots, 0.0)
-        self._idle_since = dict.fromkeys(slots, now)
+    def __init__(self, engines: Sequence[EngineState], now: float, peak: float | None = None) -> None:
+        self._engines, self._peak, self._began = engines, peak, now
+        self._idle = dict.fromkeys(engines, 0.0)
+        self._idle_since = dict.fromkeys(engines, now)
         self._loads: list[tuple[float, int, int]] = []
         self.work = Work()
 
-    def observe(self, slot: EngineState, now: float) -> None:
-        """A slot is new or removed, or its running samples have changed."""
-        self._idle[slot] = self._idle.get(slot, 0.0) + now - self._idle_since.pop(slot, now)
-        if not slot.running and not slot.removed:
-            self._idle_since[slot] = now
-        self._loads.append((now - self._began, slot.index, len(slot.running)))
+    def observe(self, engine: EngineState, now: float) -> None:
+        """An engine is new or removed, or its running samples have changed."""
+        self._idle[engine] = self._idle.get(engine, 0.0) + now - self._idle_since.pop(engine, now)
+        if not engine.running and not engine.removed:
+            self._idle_since[engine] = now
+        self._loads.append((now - self._began, engine.index, len(engine.running)))
         if len(self._loads) > HISTORY:
             self._thin()
 
     def read(self, now: float, waited: float | None = None) -> Reading:
-        idle = [self._idle.get(slot, 0.0) + now - self._idle_since.get(slot, now) for slot in self._slots]
-        generated = [slot.generated for slot in self._slots]
+        idle = [
+            self._idle.get(engine, 0.0) + now - self._idle_since.get(engine, now) for engine in self._engines
+        ]
+        generated = [engine.generated for engine in self._engines]
         return Reading(now - self._began, idle, generated, replace(self.work), waited)
 
     def take_loads(self) -> list[tuple[float, int, int]]:
@@ -110,15 +112,15 @@ class Meter:
     def metrics(self, delivery: Delivery, before: Reading, after: Reading) -> dict[str, float]:
         """A flat account of a batch, and of what the engines did between two readings."""
         samples: list[Outcome | Turn] = [
-            one for group in delivery.groups for one in group.outcomes or group.samples
+            one for group in delivery.groups for one in group.outcomes or group.turns
         ]
         lengths = np.array([sample.length for sample in samples] or [0])
         ages = [delivery.number - (group.started or 0) for group in delivery.groups] or [0]
         seconds = after.time - before.time
         per_second = 1 / seconds if seconds > 0 else 0.0
-        slots, added = self._slots[: len(after.idle)], [0] * (len(after.idle) - len(before.idle))
+        engines, added = self._engines[: len(after.idle)], [0] * (len(after.idle) - len(before.idle))
         idle = (np.subtract(after.idle, before.idle + added) * per_second).clip(0, 1).tolist()
-        shares = {slot.index: idle[slot.index] for slot in slots if not slot.removed}
+        shares = {engine.index: idle[engine.index] for engine in engines if not engine.removed}
         generated = np.subtract(after.generated, before.generated + added)
         reasons = Counter(sample.finish_reason for sample in samples)
         p50, p90, p99 = np.percentile(lengths, [50, 90, 99]).tolist()
@@ -151,15 +153,17 @@ class Meter:
             metrics["tool_seconds/max"] = max(one.seconds for one in outcomes)
         if before.waited is not None and after.waited is not None and seconds > 0:
             metrics["driver_busy"] = min(max(1 - (after.waited - before.waited) / seconds, 0.0), 1.0)
-        flops = [slot.specs.flops_per_token or 0 for slot in slots]
-        peaks = [self._peak or peak_flops(slot.specs.device) or 0 for slot in slots if not slot.removed]
+        flops = [engine.specs.flops_per_token or 0 for engine in engines]
+        peaks = [
+            self._peak or peak_flops(engine.specs.device) or 0 for engine in engines if not engine.removed
+        ]
         if peaks and all(flops) and all(peaks):
             metrics["mfu"] = float(generated @ flops) * per_second / sum(peaks)
         return metrics
 
     def _thin(self) -> None:
         """Halve the changes, or better: keep each engine's last in each of some equal spans of time."""
-        first, spans = self._loads[0][0], max(HISTORY // 2 // len(self._slots), 1)
+        first, spans = self._loads[0][0], max(HISTORY // 2 // len(self._engines), 1)
         span = (self._loads[-1][0] - first) / spans or 1.0
         last = {(load[1], (load[0] - first) // span): load for load in self._loads}
         self._loads = sorted(last.values(), key=lambda load: load[0])

@@ -33,7 +33,7 @@ CRAWL = 20  # times slower for each sample than the others; a full engine is abo
 
 @dataclass(eq=False, kw_only=True)
 class Member(Holder):
-    slot: EngineState
+    state: EngineState
     place: dict[str, int]  # the arguments of its `start`
     fault: str = ""
     backoff_level: int = 0
@@ -110,14 +110,14 @@ class Pool:
             del self._opened[id(engine)]
             await engine.close()
             raise
-        return self._enlist(engine, specs, place, held.weights).slot.index
+        return self._enlist(engine, specs, place, held.weights).state.index
 
     def retire(self, engine: Engine) -> Member:
         """Take an engine's work away for good. `release` closes it."""
         member = next((one for one in self.present if one.engine is engine), None)
         if member is None:
             raise InputError(f"{engine!r} is not in the pool")
-        member.slot.removed = True
+        member.state.removed = True
         for task in (member.recovering, member.watching):
             if task:
                 task.cancel()
@@ -131,11 +131,11 @@ class Pool:
 
     @property
     def present(self) -> list[Member]:
-        return [member for member in self.members if not member.slot.removed]
+        return [member for member in self.members if not member.state.removed]
 
     def logprobs(self, sampling: Sampling) -> str:
         """What every engine's logprobs mean under this sampling."""
-        meanings = sorted({member.slot.specs.meaning(sampling) for member in self.present or self.members})
+        meanings = sorted({member.state.specs.meaning(sampling) for member in self.present or self.members})
         if len(meanings) > 1:
             raise InputError(
                 f"the engines' logprobs mean different things, {' and '.join(meanings)}: "
@@ -152,10 +152,10 @@ class Pool:
 
     def fault(self, member: Member, reason: str, *, evict: bool = False) -> None:
         """Give the engine no new work until it has been probed."""
-        if member.slot.removed:
+        if member.state.removed:
             return
-        if member.slot.up:
-            log.warning("engine %d is out of service: %r", member.slot.index, reason)
+        if member.state.up:
+            log.warning("engine %d is out of service: %r", member.state.index, reason)
         self._take_out(member, reason, evict=evict)
         if member.recovering is None:
             member.recovering = self.spawn(self._recover(member))
@@ -171,7 +171,7 @@ class Pool:
         self._adopted.set()
         self._calm()  # new weights are a new chance
         for member in self.present:
-            if member.weights is not source or not member.slot.up:
+            if member.weights is not source or not member.state.up:
                 self.fault(member, member.fault or "it lacks the current weights", evict=True)
         self._set_alarm()  # there may be no engine left
 
@@ -203,7 +203,7 @@ class Pool:
     def _enlist(
         self, engine: Engine, specs: Specs, place: dict[str, int], weights: WeightSource | None = None
     ) -> Member:
-        member = Member(engine, weights or self.versions.first, slot=self._scheduler.add(specs), place=place)
+        member = Member(engine, weights or self.versions.first, state=self._scheduler.add(specs), place=place)
         self.members.append(member)
         member.watching = self.spawn(self._watch(member))
         if member.weights is self.versions.current:
@@ -215,14 +215,14 @@ class Pool:
     def _put_in(self, member: Member) -> None:
         member.fault = ""
         self._calm()
-        self._scheduler.set_up(member.slot, True)
+        self._scheduler.set_up(member.state, True)
         self._changed()
 
     def _take_out(self, member: Member, reason: str, *, evict: bool) -> None:
         member.fault = reason
-        self._scheduler.set_up(member.slot, False)
+        self._scheduler.set_up(member.state, False)
         if evict:
-            self._scheduler.evict(member.slot)
+            self._scheduler.evict(member.state)
         self._set_alarm()
         self._changed()
 
@@ -236,7 +236,7 @@ class Pool:
         self._alarm = self.outage = None
 
     def _give_up(self) -> None:
-        faults = "; ".join(f"engine {member.slot.index}: {member.fault}" for member in self.members[:4])
+        faults = "; ".join(f"engine {member.state.index}: {member.fault}" for member in self.members[:4])
         self.outage = f"no engine has served for {self._patience:g} s: {faults}"
         self._changed()
 
@@ -246,23 +246,25 @@ class Pool:
 
     async def _watch(self, member: Member) -> None:
         """Notice an engine that is dead, silent or crawling. Time without work does not count against it."""
-        slot, silent, slow = member.slot, 0, 0
+        state, silent, slow = member.state, 0, 0
         while True:
-            generated, running = slot.generated, min(len(slot.running), slot.specs.max_sequences)
+            generated, running = state.generated, min(len(state.running), state.specs.max_sequences)
             await asyncio.sleep(self._patience / BEATS)
-            gained, busy = slot.generated - generated, bool(running and slot.running)
+            gained, busy = state.generated - generated, bool(running and state.running)
             if busy or gained:
-                pace = gained / (running if busy else slot.specs.max_sequences)  # else a lower bound
+                pace = gained / (running if busy else state.specs.max_sequences)  # else a lower bound
                 member.pace = pace if member.pace is None else 0.9 * member.pace + 0.1 * pace
             silent = silent + 1 if busy and not gained else 0
             slow = slow + 1 if busy and self._crawls(member) else 0
             if silent >= BEATS:
-                for turn in list(slot.running):
-                    self._scheduler.fault(turn, f"engine {slot.index} sent no token for {self._patience:g} s")
+                for turn in list(state.running):
+                    self._scheduler.fault(
+                        turn, f"engine {state.index} sent no token for {self._patience:g} s"
+                    )
                 self.fault(member, f"it sent no token for {self._patience:g} s", evict=True)
             elif slow >= BEATS:
                 self.fault(member, f"it is over {CRAWL} times slower than the others", evict=True)
-            elif slot.up and not self._scheduler.paused:
+            elif state.up and not self._scheduler.paused:
                 member.backoff_level = max(member.backoff_level - (gained > 0 and not slow), 0)
                 try:
                     async with asyncio.timeout(self._patience):
@@ -273,8 +275,8 @@ class Pool:
 
     def _crawls(self, member: Member) -> bool:
         # A few neighbours are as good as all, and cost the same in any pool.
-        near = self.members[max(member.slot.index - 4, 0) : member.slot.index + 5]
-        paces = [other.pace for other in near if other is not member and other.slot.up and other.pace]
+        near = self.members[max(member.state.index - 4, 0) : member.state.index + 5]
+        paces = [other.pace for other in near if other is not member and other.state.up and other.pace]
         return bool(paces) and (member.pace or 0) * CRAWL < statistics.median(paces)
 
     async def _recover(self, member: Member) -> None:
@@ -289,7 +291,7 @@ class Pool:
                     break
             except Exception as error:
                 member.fault = describe(error)
-        log.info("engine %d is back in service", member.slot.index)
+        log.info("engine %d is back in service", member.state.index)
         member.recovering = member.pace = None
         self._put_in(member)
 
@@ -319,10 +321,10 @@ class Pool:
     async def _restart(self, member: Member) -> None:
         with suppress(Exception):
             await member.engine.close()
-        before = member.slot.specs.instance
+        before = member.state.specs.instance
         async with asyncio.timeout(LOADING * self._patience):
-            member.slot.specs = self._fitting(await member.engine.start(**member.place))
-        self.versions.restarted(member, same_instance=bool(before) and before == member.slot.specs.instance)
+            member.state.specs = self._fitting(await member.engine.start(**member.place))
+        self.versions.restarted(member, same_instance=bool(before) and before == member.state.specs.instance)
 
     async def _probe(self, engine: Engine) -> None:
         request = Request(id=self.request_id(), tokens=(0,), budget=1)

@@ -10,8 +10,7 @@ from tailrace._checks import describe
 from tailrace.errors import EngineError, InputError, RolloutError
 from tailrace.rollout.agent import Agents, run_episode
 from tailrace.rollout.chain import Completion
-from tailrace.rollout.core.batching import Batching
-from tailrace.rollout.core.records import EngineState, Group, Turn
+from tailrace.rollout.core.records import Call, EngineState, Group, Turn
 from tailrace.rollout.core.scheduler import (
     BatchClosed,
     Begin,
@@ -50,7 +49,7 @@ class Runtime:
         self.updates = Updates(self, patience)
         self.user = UserCode(clock, patience)
         self._clock, self._peak, self._patience = clock, peak, patience
-        self._sessions: dict[Batching, Session] = {}
+        self._sessions: dict[Call, Session] = {}
         self._running: dict[Turn, asyncio.Task[None]] = {}
         self._token_objects: dict[int, int] = {}
         self._interval = 1
@@ -66,7 +65,7 @@ class Runtime:
         self._loop = asyncio.get_running_loop()
         self.mailbox = Mailbox(self._loop)
         await self.pool.start(engines)
-        self.meter = Meter(self.scheduler.slots, self._loop.time(), self._peak)
+        self.meter = Meter(self.scheduler.engines, self._loop.time(), self._peak)
 
     def reading(self) -> Reading:
         return self.meter.read(self._loop.time(), None if self._clock.virtual else self._clock.waited)
@@ -75,24 +74,24 @@ class Runtime:
         return self.pool.logprobs(sampling)
 
     def open(self, session: Session) -> None:
-        self._sessions[session.job] = session
+        self._sessions[session.batching] = session
 
     async def wait_for(self, session: Session, groups: int | None = None) -> None:
         """Ask for the session's next batch, unless that was done before, and wait for it or for `groups` of it."""
-        session.owner.overdue = session.job not in self._sessions
-        if session.job.asked <= session.position.number:
-            self.scheduler.ask(session.job)
+        session.owner.overdue = session.batching not in self._sessions
+        if session.batching.asked <= session.position.number:
+            self.scheduler.ask(session.batching)
             self.wake()
         await self._until(
             lambda: (
-                bool(session.next_ready() or self.pool.outage or session.error or session.job.ended)
+                bool(session.next_ready() or self.pool.outage or session.error or session.batching.ended)
                 or (groups is not None and len(session.placed()) >= groups)
             )
         )
 
     def drop(self, session: Session) -> None:
-        self.scheduler.close(session.job)
-        self._sessions.pop(session.job, None)
+        self.scheduler.close(session.batching)
+        self._sessions.pop(session.batching, None)
         session.close()
         self._news.set()
         self.wake()
@@ -114,25 +113,25 @@ class Runtime:
 
     async def add_engine(self, engine: Engine) -> int:
         index = await self.pool.add(engine)
-        self.meter.observe(self.scheduler.slots[index], self._loop.time())
+        self.meter.observe(self.scheduler.engines[index], self._loop.time())
         return index
 
     async def remove_engine(self, engine: Engine) -> None:
         member = self.pool.retire(engine)
-        self.meter.observe(member.slot, self._loop.time())
-        await self._until(lambda: not member.slot.running)
+        self.meter.observe(member.state, self._loop.time())
+        await self._until(lambda: not member.state.running)
         await self.pool.release(member)
 
     def progress(self) -> dict[str, Any]:
         reading = self.reading()
         engines = [
             {
-                "running": len(member.slot.running),
-                "capacity": member.slot.specs.max_sequences,
-                "tokens": member.slot.generated,
+                "running": len(member.state.running),
+                "capacity": member.state.specs.max_sequences,
+                "tokens": member.state.generated,
                 "idle_seconds": idle,
-                "fault": None if member.slot.up else member.fault,
-                "model": member.slot.specs.model,
+                "fault": None if member.state.up else member.fault,
+                "model": member.state.specs.model,
             }
             for member, idle in zip(self.pool.members, reading.idle, strict=True)
         ]
@@ -190,31 +189,31 @@ class Runtime:
 
     def _obey(self, command: Command) -> None:
         match command:
-            case Start(turn, slot):
-                self._start(self._sessions[turn.group.job].completion(turn), slot)
+            case Start(turn, state):
+                self._start(self._sessions[turn.group.call].completion(turn), state)
             case Begin(group) if group.verdict is None:
-                for index in range(group.job.samples):
-                    self._sessions[group.job].spawn(
-                        self._episode(self._sessions[group.job], group, index), group
+                for index in range(group.call.samples):
+                    self._sessions[group.call].spawn(
+                        self._episode(self._sessions[group.call], group, index), group
                     )
             case Stop(turn) if turn in self._running:
                 self._running[turn].cancel()
-            case Fetch(job, numbers):
-                self._sessions[job].spawn(self._fetch(self._sessions[job], numbers))
+            case Fetch(batching, numbers):
+                self._sessions[batching].spawn(self._fetch(self._sessions[batching], numbers))
             case Score(group) if group.verdict is None:
-                self._sessions[group.job].spawn(self._judge(self._sessions[group.job], group), group)
-            case Withdraw(group) if group.job in self._sessions:
-                self._sessions[group.job].withdraw(group)
-            case GroupReady(group) if group.job in self._sessions:
-                self._sessions[group.job].place(group)
+                self._sessions[group.call].spawn(self._judge(self._sessions[group.call], group), group)
+            case Withdraw(group) if group.call in self._sessions:
+                self._sessions[group.call].withdraw(group)
+            case GroupReady(group) if group.call in self._sessions:
+                self._sessions[group.call].place(group)
                 self._news.set()
-            case BatchClosed(job, delivery) if job in self._sessions:
-                self._sessions[job].close_batch(delivery)
+            case BatchClosed(batching, delivery) if batching in self._sessions:
+                self._sessions[batching].close_batch(delivery)
                 self._news.set()
 
     async def _fetch(self, session: Session, numbers: range) -> None:
         try:
-            self.scheduler.issue(session.job, await session.read(numbers))
+            self.scheduler.issue(session.batching, await session.read(numbers))
         except Exception as error:
             session.error = describe(error)
             self._news.set()
@@ -239,19 +238,19 @@ class Runtime:
             self.scheduler.judge(group, "failed", describe(error))
         self.wake()
 
-    def _start(self, completion: Completion, slot: EngineState) -> None:
+    def _start(self, completion: Completion, state: EngineState) -> None:
         turn, interval = completion.turn, self._interval
         if completion.sampling.stop:
             interval = min(interval, LONGEST_INTERVAL_WITH_STOPS)
         request = completion.request(self.pool.request_id(), interval, self._token_objects)
         completion.chain.mark(self.pool.versions.number)
-        task = self._running[turn] = self._loop.create_task(self._run(completion, slot, request))
+        task = self._running[turn] = self._loop.create_task(self._run(completion, state, request))
         # A callback, because a task that is cancelled before its first step runs no code of its own.
-        task.add_done_callback(partial(self._end, completion, slot))
-        self.meter.observe(slot, self._loop.time())
+        task.add_done_callback(partial(self._end, completion, state))
+        self.meter.observe(state, self._loop.time())
 
-    async def _run(self, completion: Completion, slot: EngineState, request: Request) -> None:
-        turn, member, work = completion.turn, self.pool.members[slot.index], self.meter.work
+    async def _run(self, completion: Completion, state: EngineState, request: Request) -> None:
+        turn, member, work = completion.turn, self.pool.members[state.index], self.meter.work
         counted = (
             turn.length
         )  # the tokens before this are not this request's, or have had their steps reported
@@ -278,13 +277,13 @@ class Runtime:
                         return
             raise EngineError("its stream ended before the sample finished")
         except InputError as error:
-            self.scheduler.refuse(turn, f"engine {slot.index}: {error}")
+            self.scheduler.refuse(turn, f"engine {state.index}: {error}")
         except (Exception, asyncio.CancelledError) as error:
             # A cancellation that we did not ask for is the engine's fault, or the turn would be tried without end.
             if isinstance(error, asyncio.CancelledError) and self._running[turn].cancelling():
                 raise
             if turn.finish_reason is None:
-                self.scheduler.fault(turn, f"engine {slot.index}: {describe(error)}")
+                self.scheduler.fault(turn, f"engine {state.index}: {describe(error)}")
             self.pool.fault(member, describe(error))
         finally:
             if not over:
@@ -294,16 +293,16 @@ class Runtime:
                 except Exception as error:
                     self.pool.fault(member, f"it could not cancel a request: {describe(error)}")
 
-    def _end(self, completion: Completion, slot: EngineState, _: object) -> None:
+    def _end(self, completion: Completion, state: EngineState, _: object) -> None:
         turn = completion.turn
         del self._running[turn]
-        self._finished += turn.finish_reason is not None and not turn.group.job.agents
+        self._finished += turn.finish_reason is not None and not turn.group.call.agents
         self.scheduler.end(turn, turn.finish_reason or "abort")
         completion.chain.finish_reason, completion.chain.engine = turn.finish_reason, turn.engine
         if turn.finish_reason:
             completion.finished(turn)
-        self.meter.observe(slot, self._loop.time())
-        if not slot.running:
+        self.meter.observe(state, self._loop.time())
+        if not state.running:
             self._news.set()
         self.wake()
 

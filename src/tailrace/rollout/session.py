@@ -56,7 +56,7 @@ class Session:
 
     def __init__(
         self,
-        job: Batching,
+        batching: Batching,
         *,
         prompt: Callable[[int], Prompt],  # by the group's number in the call
         assembler: Assembler,
@@ -66,11 +66,11 @@ class Session:
         user: UserCode,
         reading: Reading,
     ) -> None:
-        self.job, self.assembler, self.sampling, self.owner = job, assembler, sampling, Owner()
+        self.batching, self.assembler, self.sampling, self.owner = batching, assembler, sampling, Owner()
         self.scoring = Scoring(score, keep, assembler=assembler, user=user, owner=self.owner)
         self.ready: deque[Ready] = deque()
         self.error: str | None = None  # why its prompts can no longer be read
-        before = Delivery([], job.asked, job.settled, dict(job.counts), {})
+        before = Delivery([], batching.asked, batching.settled, dict(batching.counts), {})
         self.taken = Ready(before, position=before, reading=reading)
         self._prompt, self._reader, self._virtual = prompt, Worker(user.clock, self.owner), user.clock.virtual
         self._open: dict[Group, Samples] = {}
@@ -99,7 +99,7 @@ class Session:
 
     def samples(self, group: Group) -> Samples:
         if (samples := self._open.get(group)) is None:
-            samples = self._open[group] = Samples(group, [[] for _ in range(self.job.samples)])
+            samples = self._open[group] = Samples(group, [[] for _ in range(self.batching.samples)])
         return samples
 
     def completion(self, turn: Turn) -> Completion:
@@ -138,14 +138,14 @@ class Session:
         if self.ready and self.ready[0] is self.taken:
             taken = self.ready.popleft()
             for group in taken.delivery.groups:
-                group.samples = []  # they point back at it, which would leave them to the garbage collector
+                group.turns = []  # they point back at it, which would leave them to the garbage collector
             taken.placed, taken.batch, taken.delivery = [], None, replace(taken.delivery, groups=[])
         return self.ready[0] if self.ready else None
 
     def placed(self) -> list[Samples]:
         """The groups that are sure to be in the user's next batch. More are only ever added at the end."""
         ready = self.next_ready()
-        return ready.placed if ready else [] if self.job.ended else self._forming
+        return ready.placed if ready else [] if self.batching.ended else self._forming
 
     def finished(self) -> list[Samples]:
         """The kept groups that the user has not taken."""
@@ -154,7 +154,7 @@ class Session:
         return in_issue_order([*closed, *self._forming, *waiting])
 
     def waiting_for(self) -> str:
-        late = [group for group in self.job.groups if group.verdict is None]
+        late = [group for group in self.batching.groups if group.verdict is None]
         names = [self.assembler.numbering.group(group.number) for group in late[:5]]
         causes = [f"{len(late)} groups are unfinished, starting with {names}"] if late else []
         if scoring := sum(not group.unfinished for group in late):
@@ -163,7 +163,7 @@ class Session:
             causes.append(
                 f"{len(acting)} episodes are in their agent or wait to begin, starting with {acting[:5]}"
             )
-        if self.job.reading or not late:
+        if self.batching.reading or not late:
             causes.append("prompts are still being read")
         return f"batch {self.position.number + 1}: {'; '.join(causes)}"
 
@@ -177,11 +177,13 @@ class Session:
 
     def _acting(self, group: Group) -> list[str]:
         """The ids of the group's unfinished episodes that have no turn open."""
-        if not self.job.agents or (samples := self._open.get(group)) is None:
+        if not self.batching.agents or (samples := self._open.get(group)) is None:
             return []
         others = {*samples.returned, *(turn.index for turn in samples.completions)}
         return [
-            self.assembler.numbering.id(group.number, i) for i in range(self.job.samples) if i not in others
+            self.assembler.numbering.id(group.number, i)
+            for i in range(self.batching.samples)
+            if i not in others
         ]
 
     def _read(self, numbers: range) -> list[Prompt]:

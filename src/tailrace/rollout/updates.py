@@ -117,7 +117,7 @@ class Updates:
 
         assert self._falling is not None
         await self._falling
-        sleepers, self._sleepers = [one for one in self._sleepers if not one.slot.removed], []
+        sleepers, self._sleepers = [one for one in self._sleepers if not one.state.removed], []
         await asyncio.gather(*(self._pool.spawn(restore(member)) for member in sleepers))
         deferred, self._deferred, self._began = self._deferred, None, _now()
         if not deferred:
@@ -136,18 +136,18 @@ class Updates:
         """Each engine's logprobs for the sequences, or why it gave none."""
         if self.asleep:
             raise RolloutError("the engines are asleep: check for drift after the `asleep` block")
-        members = [member for member in self._pool.present if member.slot.up]
+        members = [member for member in self._pool.present if member.state.up]
         found: dict[int, list[Sequence[float]] | str] = {
-            member.slot.index: "no answer in time" if member.slot.up else member.fault
+            member.state.index: "no answer in time" if member.state.up else member.fault
             for member in self._pool.present
         }
 
         async def score(member: Member) -> None:
             try:
                 async with asyncio.timeout(self._patience):
-                    found[member.slot.index] = [await member.engine.token_logprobs(one) for one in sequences]
+                    found[member.state.index] = [await member.engine.token_logprobs(one) for one in sequences]
             except Exception as error:
-                found[member.slot.index] = describe(error)
+                found[member.state.index] = describe(error)
 
         await self._each(members, score)
         return found
@@ -156,7 +156,7 @@ class Updates:
         """Raise the first refusal. An engine that fails otherwise is left for the load to find."""
         running = [member for member in self._pool.present if member.weights is not None]
         errors = await self._each(
-            [member for member in running if member.slot.up] or running,
+            [member for member in running if member.state.up] or running,
             lambda member: self._versions.ask(member.engine, lambda: member.engine.vet_weights(content)),
         )
         if refusal := next((error for error in errors if isinstance(error, InputError)), None):
@@ -172,7 +172,7 @@ class Updates:
                 member.fault = f"it did not load {source.content}: {describe(error)}"
                 raise
 
-        members = [member for member in self._pool.present if member.slot.up]
+        members = [member for member in self._pool.present if member.state.up]
         try:
             errors = await self._each(members, load)
             if members and len(errors) == len(members):

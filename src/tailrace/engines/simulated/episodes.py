@@ -104,7 +104,7 @@ class Agents:
     def _submit(self, episode: _Episode) -> None:
         group, number = episode.group, len(episode.turns)
         given = episode.recorded[number].given
-        turn = Turn(group, episode.index, group.job.budget, given=given)
+        turn = Turn(group, episode.index, group.call.budget, given=given)
         if number:
             turn.engine = episode.turns[-1].engine
         if continues(episode.recorded, number):

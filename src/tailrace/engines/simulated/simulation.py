@@ -116,7 +116,7 @@ class _Shell:
     def __init__(self, simulation: Simulation, policy: str) -> None:
         self._simulation, self._draws = simulation, simulation.draws
         self._scheduler = Scheduler(simulation.engines, policy)
-        self._meter = Meter(self._scheduler.slots, 0.0)
+        self._meter = Meter(self._scheduler.engines, 0.0)
         # Real engines report every token. This is close enough for any policy, and far quicker.
         lengths = [turn.length for draw in self._draws for episode in draw.turns() for turn in episode]
         typical = np.minimum(lengths, simulation.max_new_tokens).mean()
@@ -132,7 +132,7 @@ class _Shell:
 
     def steps(self) -> Iterator[Step]:
         simulation = self._simulation
-        job = Batching(
+        batching = Batching(
             size=simulation.groups,
             total=len(self._draws),
             samples=len(self._draws[0].lengths),
@@ -144,7 +144,7 @@ class _Shell:
         before = self._meter.read(0.0)
         kept = [number for number, draw in enumerate(self._draws) if draw.kept]
         for first in range(0, len(kept), simulation.groups):
-            self._scheduler.ask(job)
+            self._scheduler.ask(batching)
             self._carry_out()
             left = self._train_on_early_parts(kept[first : first + simulation.groups])
             while not self._ready:
@@ -209,20 +209,20 @@ class _Shell:
             self._carry_out(index)
 
     def _gained(self, gain: Gain[Turn], *, stopped: bool) -> None:
-        sample, slot = gain.key, gain.key.slot
+        sample, state = gain.key, gain.key.running_on
         self._scheduler.advance(sample, gain.tokens)
         self._meter.work.prefill_tokens += gain.prefill_tokens
         self._meter.work.cached_tokens += gain.cached_tokens
         if gain.finished or stopped:
-            assert slot is not None
+            assert state is not None
             reason = "length" if sample.length == sample.budget else "stop"
             self._scheduler.end(sample, reason if gain.finished else "abort")
-            self._meter.observe(slot, self._now)
+            self._meter.observe(state, self._now)
             if sample.finish_reason:
                 self._agents.ended(sample, self._now)
 
     def _start(self, turn: Turn, engine: Roofline[Turn]) -> None:
-        if turn.group.job.agents:
+        if turn.group.call.agents:
             length, reuse = self._agents.request(turn)
         else:
             length, reuse = self._draws[turn.group.number].lengths[turn.index], None
@@ -233,18 +233,18 @@ class _Shell:
         while commands := self._scheduler.commands():
             for command in commands:
                 match command:
-                    case Start(sample, slot):
-                        self._start(sample, self._engines[slot.index])
-                        self._meter.observe(slot, self._now)
-                        touched.add(slot.index)
+                    case Start(sample, state):
+                        self._start(sample, self._engines[state.index])
+                        self._meter.observe(state, self._now)
+                        touched.add(state.index)
                     case Stop(sample):
                         if gain := self._engines[sample.engine].remove(sample, self._now):
                             self._gained(gain, stopped=True)
                         touched.add(sample.engine)
-                    case Fetch(job, numbers):
+                    case Fetch(batching, numbers):
                         draws = [(number, self._draws[number]) for number in numbers]
                         prompts = [Prompt(row, draw.key, range(draw.prompt_tokens)) for row, draw in draws]
-                        self._scheduler.issue(job, prompts)
+                        self._scheduler.issue(batching, prompts)
                     case Begin(group):
                         self._agents.begin(group, self._draws[group.number].episodes, self._now)
                     case Withdraw(group):

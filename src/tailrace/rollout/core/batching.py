@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tailrace.rollout.core.records import Group, Prompt, Turn, Verdict
+from tailrace.rollout.core.records import Call, Group, Prompt, Turn, Verdict
 
 MARGIN = 1.5  # standard deviations of spare groups, so that about one batch in 15 needs a second round
 LEAST_KEEP_RATE = 1 / 16  # bounds the groups in flight, at 16 times those needed
@@ -22,14 +22,14 @@ MEMORY = 512  # roughly how many verdicts the keep rate looks back on
 
 @dataclass(frozen=True, slots=True)
 class Delivery:
-    """A batch, or with no groups the end of the job."""
+    """A batch, or with no groups the end of the call."""
 
     groups: list[Group]
     number: int
     settled: int  # groups that have been delivered, filtered or failed
-    counts: dict[str, int]  # groups by state, since the job began
+    counts: dict[str, int]  # groups by state, since the call began
     failures: dict[int, str]  # since the previous delivery
-    error: str | None = None  # why the job gave up
+    error: str | None = None  # why the call gave up
 
 
 class Settled(NamedTuple):
@@ -39,22 +39,17 @@ class Settled(NamedTuple):
 
 
 @dataclass(eq=False, kw_only=True)
-class Batching:
-    """The batches of one job: a call of `generate` (a single batch) or of `stream`."""
+class Batching(Call):
+    """The batches of one call of `generate` (a single batch) or of `stream`."""
 
     size: int  # groups in a batch
     total: int | None  # groups in all, or None for no end
-    samples: int  # in a group
-    budget: int
     context: int | None = None
     staleness: int = 0
-    agents: bool = False  # the shell submits each turn, and says when an episode has ended
-    scored: bool = False  # a finished group waits for a verdict
     max_filtered: float = math.inf  # in a row
     max_failed: float = 1.0  # as a share
 
-    # A resumed job begins further on.
-    formed: int = 0  # batches
+    # A resumed call begins further on, as does its `formed`.
     settled: int = 0  # groups that have been delivered, filtered or failed
     counts: Mapping[str, int] = field(default_factory=dict)
 
@@ -184,7 +179,7 @@ class Batching:
         budget = self.budget if self.context is None else min(self.budget, self.context - len(prompt.tokens))
         group = Group(self, number, prompt, due, unfinished=self.samples)
         if not self.agents:
-            group.samples = [
+            group.turns = [
                 Turn(group, index, budget, given=len(prompt.tokens)) for index in range(self.samples)
             ]
         self._verdicts[None] += 1
@@ -199,7 +194,7 @@ class Batching:
             self._streak = 0
         elif group.verdict == "filtered":
             self._counts["filtered"] += 1
-            self._streak += self.total is None or not group.prompt.skipped  # only an endless job could hang
+            self._streak += self.total is None or not group.prompt.skipped  # only an endless call could hang
             if self._streak > self.max_filtered:
                 return f"{self._streak} groups in a row were skipped or did not pass `keep`, which is over max_filtered"
         else:

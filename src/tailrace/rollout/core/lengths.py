@@ -36,7 +36,7 @@ class Lengths:
 
     def learn(self, group: Group) -> None:
         """A group has finished."""
-        logs = [math.log1p(turn.length) for turn in group.samples]
+        logs = [math.log1p(turn.length) for turn in group.turns]
         level = sum(logs) / len(logs)
         self._groups += 1
         self._mean += (level - self._mean) / min(self._groups, MEMORY)
@@ -60,8 +60,8 @@ class Lengths:
 
     def forecast(self, groups: Sequence[Group]) -> tuple[list[Turn], Floats]:
         """The groups' unfinished turns, and a row for each: the tokens that it has left, by `CHANCES`."""
-        turns = [turn for group in groups for turn in group.samples]
-        counts = np.array([len(group.samples) for group in groups])
+        turns = [turn for group in groups for turn in group.turns]
+        counts = np.array([len(group.turns) for group in groups])
         lengths = np.array([turn.length for turn in turns])
         going = np.array([turn.finish_reason is None for turn in turns])
         logs = np.log1p(lengths, dtype=np.float32)

@@ -2,12 +2,9 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from tailrace.rollout.engine import Specs
-
-if TYPE_CHECKING:
-    from tailrace.rollout.core.batching import Batching
 
 Verdict = Literal["kept", "filtered", "failed", "discarded"]
 
@@ -33,16 +30,28 @@ class Outcome:
     seconds: float = 0.0  # in which it had no turn open: its tools' time
 
 
+@dataclass(eq=False, kw_only=True)
+class Call:
+    """A call of `generate` or `stream`, as its groups and the policies see it. `Batching` adds the rest."""
+
+    samples: int  # in a group
+    budget: int  # the most tokens in a turn
+    agents: bool = False  # the shell submits each turn, and says when an episode has ended
+    scored: bool = False  # a finished group waits for a verdict
+    formed: int = 0  # batches
+    asked: int = field(init=False, default=-1)  # the number of the latest batch that the user has asked for
+
+
 @dataclass(eq=False, slots=True)
 class Group:
     """One issue of one prompt."""
 
-    job: "Batching"  # of the call that it belongs to
-    number: int  # its place in the job's order
+    call: Call
+    number: int  # its place in the call's order
     prompt: Prompt
     due: int  # the batch that it is expected to fall in
     # The turn of each sample. With an agent: each sample's latest turn, and any others that are unfinished.
-    samples: list["Turn"] = field(default_factory=list)
+    turns: list["Turn"] = field(default_factory=list)
     outcomes: list[Outcome] = field(default_factory=list)  # of an agent's episodes, as they end
     unfinished: int = 0  # episodes
     started: int | None = None  # the latest batch that had been asked for when its first turn started
@@ -59,7 +68,7 @@ class Turn:
     budget: int
     length: int = 0
     given: int = 0  # the length of its input
-    slot: "EngineState | None" = None  # where it runs now
+    running_on: "EngineState | None" = None
     engine: int = -1  # where it ran last, or where the turn that it continues did
     cached: int = 0  # how much of its input that engine had read before this turn
     dropped: bool = False  # its agent no longer waits for it

@@ -15,7 +15,7 @@ from tailrace.rollout.engine import Specs
 
 
 class Fetch(NamedTuple):
-    job: Batching
+    batching: Batching
     numbers: range
 
 
@@ -26,12 +26,12 @@ class Begin(NamedTuple):
 
 
 class Start(NamedTuple):
-    sample: Turn
-    slot: EngineState
+    turn: Turn
+    engine: EngineState
 
 
 class Stop(NamedTuple):
-    sample: Turn
+    turn: Turn
 
 
 class Score(NamedTuple):
@@ -51,7 +51,7 @@ class GroupReady(NamedTuple):
 
 
 class BatchClosed(NamedTuple):
-    job: Batching
+    batching: Batching
     delivery: Delivery
 
 
@@ -61,26 +61,26 @@ ATTEMPTS = 8  # in a row without a token, before a turn fails its group
 
 class Scheduler:
     def __init__(self, engines: Sequence[Specs], policy: str) -> None:
-        self.slots = [EngineState(index, specs) for index, specs in enumerate(engines)]
+        self.engines = [EngineState(index, specs) for index, specs in enumerate(engines)]
         self.paused = False
-        self.serving = len(self.slots)  # how many are up
-        self._policy = choose(policy)(self.slots)
+        self.serving = len(self.engines)  # how many are up
+        self._policy = choose(policy)(self.engines)
         self._changed: dict[Batching, None] = {}
         self._commands: list[Command] = []
 
     def add(self, specs: Specs) -> EngineState:
         """A new engine, which is not up yet."""
-        self.slots.append(EngineState(len(self.slots), specs, up=False))
-        self._policy.changed(self.slots[-1])
-        return self.slots[-1]
+        self.engines.append(EngineState(len(self.engines), specs, up=False))
+        self._policy.changed(self.engines[-1])
+        return self.engines[-1]
 
-    def set_up(self, slot: EngineState, up: bool) -> None:
-        self.serving += up - slot.up
-        slot.up = up
-        self._policy.changed(slot)
+    def set_up(self, engine: EngineState, up: bool) -> None:
+        self.serving += up - engine.up
+        engine.up = up
+        self._policy.changed(engine)
 
-    def evict(self, slot: EngineState) -> None:
-        for turn in slot.running:
+    def evict(self, engine: EngineState) -> None:
+        for turn in engine.running:
             self._stop(turn)
 
     def fault(self, turn: Turn, reason: str) -> None:
@@ -95,54 +95,54 @@ class Scheduler:
         if len(turn.refusals) >= ATTEMPTS or not self._willing(turn):
             self.judge(turn.group, "failed", reason)
 
-    def ask(self, job: Batching) -> None:
-        """The user asks for the job's next batch."""
-        job.asked += 1
-        self._changed[job] = None
+    def ask(self, batching: Batching) -> None:
+        """The user asks for the call's next batch."""
+        batching.asked += 1
+        self._changed[batching] = None
 
-    def issue(self, job: Batching, prompts: Sequence[Prompt]) -> None:
-        self._launch(job.issue(prompts))
-        self._changed[job] = None
+    def issue(self, batching: Batching, prompts: Sequence[Prompt]) -> None:
+        self._launch(batching.issue(prompts))
+        self._changed[batching] = None
 
     def submit(self, turn: Turn) -> None:
         """An agent asks for a turn. While it has none, it holds no place on any engine."""
         group = turn.group
-        group.samples = [one for one in group.samples if one.index != turn.index or not one.finish_reason]
-        group.samples.append(turn)
+        group.turns = [one for one in group.turns if one.index != turn.index or not one.finish_reason]
+        group.turns.append(turn)
         self._policy.put_turn(turn)
 
     def drop(self, turn: Turn) -> None:
         turn.dropped = True
         self._stop(turn)
-        turn.group.samples = [one for one in turn.group.samples if one is not turn]
+        turn.group.turns = [one for one in turn.group.turns if one is not turn]
 
     def advance(self, turn: Turn, count: int) -> None:
         """A running turn has gained tokens."""
-        slot = turn.slot
-        assert slot is not None
+        engine = turn.running_on
+        assert engine is not None
         turn.length += count
         turn.faults = 0
-        slot.tokens += count
-        slot.generated += count
+        engine.tokens += count
+        engine.generated += count
         self._policy.generated += count
 
     def end(self, turn: Turn, finish_reason: str) -> None:
         """A turn has left its engine. After "abort" it keeps its tokens and waits to continue."""
-        slot, group = turn.slot, turn.group
-        assert slot is not None
-        del slot.running[turn]
-        slot.tokens -= turn.size
-        turn.slot, turn.stopping = None, False
+        engine, group = turn.running_on, turn.group
+        assert engine is not None
+        del engine.running[turn]
+        engine.tokens -= turn.size
+        turn.running_on, turn.stopping = None, False
         if finish_reason != "abort":
             turn.finish_reason = finish_reason
         elif turn.length == turn.budget:
             turn.finish_reason = "length"
-        self._policy.left(turn, slot)
+        self._policy.left(turn, engine)
         if not turn.wanted:
             return
         if turn.finish_reason is None:
             self._policy.put_back(turn)
-        elif not group.job.agents:
+        elif not group.call.agents:
             self.end_episode(group)
 
     def end_episode(self, group: Group, outcome: Outcome | None = None) -> None:
@@ -150,7 +150,7 @@ class Scheduler:
         if outcome:
             group.outcomes.append(outcome)
         group.unfinished -= 1
-        if group.unfinished == 0 and group.job.scored:
+        if group.unfinished == 0 and group.call.scored:
             self._commands.append(Score(group))
         elif group.unfinished == 0:
             self.judge(group, "kept")
@@ -158,15 +158,16 @@ class Scheduler:
     def judge(self, group: Group, verdict: Verdict, reason: str = "") -> None:
         """Record the group's outcome, unless it has one: a score may arrive after a discard."""
         if group.verdict is None:
+            assert isinstance(group.call, Batching)
             group.reason = reason
-            group.job.judge(group, verdict)
-            self._changed[group.job] = None
+            group.call.judge(group, verdict)
+            self._changed[group.call] = None
             if verdict != "kept":
                 self._withdraw(group)
 
-    def close(self, job: Batching) -> None:
-        job.ended = True
-        for group in job.groups:
+    def close(self, batching: Batching) -> None:
+        batching.ended = True
+        for group in batching.groups:
             if group.verdict is None:
                 group.verdict = "discarded"
                 self._withdraw(group)
@@ -174,37 +175,37 @@ class Scheduler:
     def pause(self) -> None:
         """Stop every running turn, and start none until `resume`."""
         self.paused = True
-        for slot in self.slots:
-            self.evict(slot)
+        for engine in self.engines:
+            self.evict(engine)
 
     def resume(self) -> None:
         self.paused = False
 
     def commands(self) -> list[Command]:
         changed, self._changed = self._changed, {}
-        for job in changed:
-            self._settle(job)
+        for batching in changed:
+            self._settle(batching)
         if self.serving and not self.paused:
-            for turn, slot in self._policy.starts():
-                refused = slot.index in turn.refusals  # rare enough that no policy needs to know
-                self._start(turn, (refused and self._willing(turn)) or slot)
+            for turn, engine in self._policy.starts():
+                refused = engine.index in turn.refusals  # rare enough that no policy needs to know
+                self._start(turn, (refused and self._willing(turn)) or engine)
             for turn in self._policy.moves():
                 self._stop(turn)
         commands, self._commands = self._commands, []
         return commands
 
-    def _settle(self, job: Batching) -> None:
-        news, discarded, again = job.settle()
+    def _settle(self, batching: Batching) -> None:
+        news, discarded, again = batching.settle()
         self._commands += [
-            GroupReady(one) if isinstance(one, Group) else BatchClosed(job, one) for one in news
+            GroupReady(one) if isinstance(one, Group) else BatchClosed(batching, one) for one in news
         ]
         for group in discarded:
             self._withdraw(group)
-        if job.ended:
-            self.close(job)
+        if batching.ended:
+            self.close(batching)
         self._launch([group for group in again if group.verdict is None])
-        if numbers := job.fetch():
-            self._commands.append(Fetch(job, numbers))
+        if numbers := batching.fetch():
+            self._commands.append(Fetch(batching, numbers))
 
     def _launch(self, groups: list[Group]) -> None:
         for group in groups:
@@ -213,32 +214,32 @@ class Scheduler:
             elif group.prompt.skipped:
                 self.judge(group, "filtered")
         if groups := [group for group in groups if group.verdict is None]:
-            if groups[0].job.agents:
+            if groups[0].call.agents:
                 self._commands += map(Begin, groups)
             else:
                 self._policy.put(groups)
 
     def _willing(self, turn: Turn) -> EngineState | None:
-        others = (slot for slot in self.slots if slot.up and slot.index not in turn.refusals)
-        return max(others, key=lambda slot: slot.room, default=None)
+        others = (engine for engine in self.engines if engine.up and engine.index not in turn.refusals)
+        return max(others, key=lambda engine: engine.room, default=None)
 
-    def _start(self, turn: Turn, slot: EngineState) -> None:
+    def _start(self, turn: Turn, engine: EngineState) -> None:
         group = turn.group
         if group.started is None:
-            group.started = group.job.asked
-        turn.moves += turn.length > 0 and turn.engine != slot.index
-        turn.slot, turn.engine = slot, slot.index
-        slot.running[turn] = None
-        slot.tokens += turn.size
-        self._commands.append(Start(turn, slot))
+            group.started = group.call.asked
+        turn.moves += turn.length > 0 and turn.engine != engine.index
+        turn.running_on, turn.engine = engine, engine.index
+        engine.running[turn] = None
+        engine.tokens += turn.size
+        self._commands.append(Start(turn, engine))
 
     def _stop(self, turn: Turn) -> None:
-        if turn.slot is not None and not turn.stopping:
+        if turn.running_on is not None and not turn.stopping:
             turn.stopping = True
             self._commands.append(Stop(turn))
 
     def _withdraw(self, group: Group) -> None:
-        for turn in group.samples:
+        for turn in group.turns:
             self._stop(turn)
-        group.samples = []  # policies skip the ones that wait
+        group.turns = []  # policies skip the ones that wait
         self._commands.append(Withdraw(group))

@@ -4,14 +4,15 @@ import heapq
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
-from tailrace.rollout.core.records import EngineState, Group, Turn
+from tailrace.rollout.core.records import Call, EngineState, Group, Turn
+
+Rank = tuple[int, ...]  # lower comes first
 
 
 class Policy(ABC):
-    def __init__(self, slots: list[EngineState]) -> None:
-        self.slots = slots
+    def __init__(self, engines: list[EngineState]) -> None:
+        self.engines = engines
         self.generated = 0  # tokens so far: the nearest thing to a clock
 
     @abstractmethod
@@ -28,13 +29,13 @@ class Policy(ABC):
 
     @abstractmethod
     def starts(self) -> Iterator[tuple[Turn, EngineState]]:
-        """Yield the turns to start now. Each is on its slot by the time that the next is asked for."""
+        """Yield the turns to start now. Each is on its engine by the time that the next is asked for."""
 
-    def left(self, turn: Turn, slot: EngineState) -> None:  # noqa: B027
-        """A turn has left a slot, finished or not."""
+    def left(self, turn: Turn, engine: EngineState) -> None:  # noqa: B027
+        """A turn has left an engine, finished or not."""
 
-    def changed(self, slot: EngineState) -> None:  # noqa: B027
-        """A slot is new, or has gone up or down. One that is down has no room, and must get nothing."""
+    def changed(self, engine: EngineState) -> None:  # noqa: B027
+        """An engine is new, or has gone up or down. One that is down has no room, and must get nothing."""
 
     def moves(self) -> Iterable[Turn]:
         """The running turns to interrupt."""
@@ -42,23 +43,23 @@ class Policy(ABC):
 
 
 class Waiting:
-    """Turns by rank, lowest first. Jobs take turns, so that none starves."""
+    """Turns by rank, lowest first. Calls take turns, so that none starves."""
 
     def __init__(self) -> None:
-        self._heaps: dict[Any, list[tuple[Any, int, Turn]]] = {}
+        self._heaps: dict[Call, list[tuple[Rank, int, Turn]]] = {}
         self._arrivals = itertools.count()
 
-    def push(self, turn: Turn, rank: Any) -> None:
-        heapq.heappush(self._heaps.setdefault(turn.group.job, []), (rank, next(self._arrivals), turn))
+    def push(self, turn: Turn, rank: Rank) -> None:
+        heapq.heappush(self._heaps.setdefault(turn.group.call, []), (rank, next(self._arrivals), turn))
 
     def peek(self) -> Turn | None:
         while self._heaps:
-            job, heap = next(iter(self._heaps.items()))
+            call, heap = next(iter(self._heaps.items()))
             while heap:
                 if heap[0][2].wanted:
                     return heap[0][2]
                 heapq.heappop(heap)
-            del self._heaps[job]
+            del self._heaps[call]
         return None
 
     def pop(self) -> Turn:
@@ -67,32 +68,32 @@ class Waiting:
 
     def clear(self) -> None:
         """Remove every turn, but remember whose turn it is."""
-        self._heaps = {job: [] for job in self._heaps}
+        self._heaps = {call: [] for call in self._heaps}
 
-    def pass_turn(self, job: Any) -> None:
-        if job in self._heaps:
-            self._heaps[job] = self._heaps.pop(job)
+    def pass_turn(self, call: Call) -> None:
+        if call in self._heaps:
+            self._heaps[call] = self._heaps.pop(call)
 
 
 class Lightest:
-    """The slot with the least load, in logarithmic time. Call `touch` when a slot's load falls."""
+    """The engine with the least load, in logarithmic time. Call `touch` when an engine's load falls."""
 
-    def __init__(self, slots: list[EngineState], load: Callable[[EngineState], Any]) -> None:
-        self._slots, self._load = slots, load
+    def __init__(self, engines: list[EngineState], load: Callable[[EngineState], Rank]) -> None:
+        self._engines, self._load = engines, load
         self.rebuild()
 
     def rebuild(self) -> None:
-        self._heap = sorted((self._load(slot), slot.index) for slot in self._slots)
+        self._heap = sorted((self._load(engine), engine.index) for engine in self._engines)
 
-    def touch(self, slot: EngineState) -> None:
-        heapq.heappush(self._heap, (self._load(slot), slot.index))
-        if len(self._heap) > 4 * len(self._slots) + 16:
+    def touch(self, engine: EngineState) -> None:
+        heapq.heappush(self._heap, (self._load(engine), engine.index))
+        if len(self._heap) > 4 * len(self._engines) + 16:
             self.rebuild()
 
     def get(self) -> EngineState:
         while True:
             noted, index = self._heap[0]
-            load = self._load(self._slots[index])
+            load = self._load(self._engines[index])
             if load <= noted:
-                return self._slots[index]
+                return self._engines[index]
             heapq.heapreplace(self._heap, (load, index))

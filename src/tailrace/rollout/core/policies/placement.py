@@ -8,7 +8,7 @@ equals, and keeps work away from the turns that are likely to end a batch.
 import math
 from collections.abc import Iterator
 from dataclasses import astuple
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,8 +38,8 @@ class Review(NamedTuple):
     """Every unfinished turn, with a row for each in the arrays."""
 
     estimates: dict[Turn, Estimate]
-    slot: NDArray[np.int64]  # one past the last for a turn that waits
-    batch: NDArray[np.int64]  # 0 is the next that its job delivers
+    engine: NDArray[np.int64]  # one past the last for a turn that waits
+    batch: NDArray[np.int64]  # 0 is the next that its call delivers
     size: NDArray[np.int64]
     left: Floats
     risk: Floats
@@ -48,35 +48,39 @@ class Review(NamedTuple):
 
 
 class Placement:
-    def __init__(self, slots: list[EngineState]) -> None:
-        self.booked: dict[Turn, tuple[int, Estimate]] = {}  # the running turns, and their slots' indices
-        self._slots, self.specs = slots, [slot.specs for slot in slots]
+    def __init__(self, engines: list[EngineState]) -> None:
+        self.booked: dict[Turn, tuple[int, Estimate]] = {}  # the running turns, and their engines' indices
+        self._engines, self.specs = engines, [engine.specs for engine in engines]
         # Measured costs are noisy, so all engines get the median, and their progress tells them apart.
-        costs = [slot.specs.costs for slot in slots] or [Costs()]
+        costs = [engine.specs.costs for engine in engines] or [Costs()]
         step, sequence, token, prefill = np.median(list(map(astuple, costs)), axis=0)
         self._costs = Costs(step=max(step, 1e-12), sequence=sequence, token=token, prefill=prefill)
-        self._speeds = Speeds(slots, self._costs)
-        self._capacity = [FILL * (slot.specs.max_tokens or math.inf) for slot in slots]
+        self._speeds = Speeds(engines, self._costs)
+        self._capacity = [FILL * (engine.specs.max_tokens or math.inf) for engine in engines]
         self._largest = max(self._capacity, default=0.0)
-        self._risk, self._work, self._free, self._room = np.zeros((4, len(slots)))
-        self._weight, self._slowness = np.ones((2, len(slots)))  # the weight is exp(work)
+        self._risk, self._work, self._free, self._room = np.zeros((4, len(engines)))
+        self._weight, self._slowness = np.ones((2, len(engines)))  # the weight is exp(work)
         self._prefill = 0.0  # of one token, in the same unit as work
 
     def survey(self) -> None:
         """Read every engine's free capacity and progress."""
         self._speeds.read()
-        for slot in self._slots:
-            self.read(slot)
-        usable = (self._capacity[slot.index] for slot in self._slots if slot.running or slot.room > 0)
+        for engine in self._engines:
+            self.read(engine)
+        usable = (
+            self._capacity[engine.index] for engine in self._engines if engine.running or engine.room > 0
+        )
         self._largest = max(usable, default=0.0)
 
-    def read(self, slot: EngineState) -> None:
-        self._room[slot.index] = slot.room
-        self._free[slot.index] = self._capacity[slot.index] - slot.tokens
+    def read(self, engine: EngineState) -> None:
+        self._room[engine.index] = engine.room
+        self._free[engine.index] = self._capacity[engine.index] - engine.tokens
 
-    def fits(self, turn: Turn, slot: EngineState) -> bool:
+    def fits(self, turn: Turn, engine: EngineState) -> bool:
         # One that is too large for every engine still runs, alone.
-        return slot.room > 0 and min(turn.size, self._largest) <= self._capacity[slot.index] - slot.tokens
+        return (
+            engine.room > 0 and min(turn.size, self._largest) <= self._capacity[engine.index] - engine.tokens
+        )
 
     def book(self, turn: Turn, index: int, estimate: Estimate) -> None:
         self.booked[turn] = index, estimate
@@ -96,18 +100,18 @@ class Placement:
             harm = self._harm(turn.size, estimate.risk, work)
             if siblings:
                 harm[siblings] *= SIBLING
-            slot = self._slots[harm.argmin()]
-            if harm[slot.index] == math.inf:
+            engine = self._engines[harm.argmin()]
+            if harm[engine.index] == math.inf:
                 return None
-            if self.fits(turn, slot):
-                return slot
-            self.read(slot)  # its turns have grown
+            if self.fits(turn, engine):
+                return engine
+            self.read(engine)  # its turns have grown
 
     def review(self, turns: list[Turn], left: Floats) -> Review:
         """Turn the forecasts of all unfinished turns into estimates, and book the running ones anew."""
-        costs, engines = self._costs, len(self._slots)
-        slot = np.array([turn.slot.index if turn.slot else engines for turn in turns])
-        batch = np.array([turn.group.due - turn.group.job.formed for turn in turns]).clip(0, 16)
+        costs, count = self._costs, len(self._engines)
+        engine = np.array([turn.running_on.index if turn.running_on else count for turn in turns])
+        batch = np.array([turn.group.due - turn.group.call.formed for turn in turns]).clip(0, 16)
         size = np.array([turn.size for turn in turns])
         shares = LATER ** np.arange(batch.max() + 1) * (np.bincount(batch) > 0)
         # The steps that each batch has left: a high norm is close to the expected maximum.
@@ -115,7 +119,7 @@ class Placement:
         horizon = longest @ shares / shares.sum()
         steps = np.minimum(left, FORESIGHT * horizon)
         work = (steps * (costs.sequence + costs.token * (size[:, None] + steps / 2))) @ CHANCES
-        unit = SOFTNESS * (costs.step * horizon + work.sum() / engines)
+        unit = SOFTNESS * (costs.step * horizon + work.sum() / count)
         work /= unit
         self._prefill = costs.prefill / unit
         risk = np.exp((costs.step / unit * (left - longest[batch, None])).clip(-_HUGE, 0)) @ CHANCES
@@ -125,13 +129,15 @@ class Placement:
             zip(turns, map(Estimate, risk.tolist(), work.tolist(), expected.tolist()), strict=True)
         )
 
-        self.booked = {turn: (turn.slot.index, estimate) for turn, estimate in estimates.items() if turn.slot}
+        self.booked = {
+            turn: (turn.running_on.index, estimate) for turn, estimate in estimates.items() if turn.running_on
+        }
         self._slowness = self._speeds.slowness()
-        self._risk = np.bincount(slot, risk, engines)[:engines].astype(float)
-        self._work = np.bincount(slot, work, engines)[:engines] * self._slowness
+        self._risk = np.bincount(engine, risk, count)[:count].astype(float)
+        self._work = np.bincount(engine, work, count)[:count] * self._slowness
         self._work += (self._slowness - 1) * costs.step * horizon / unit
         self._weight = np.exp(np.minimum(self._work, _HUGE))
-        return Review(estimates, slot, batch, size, left, risk, work, costs.prefill * size / unit)
+        return Review(estimates, engine, batch, size, left, risk, work, costs.prefill * size / unit)
 
     def balance(self, review: Review) -> Iterator[tuple[Turn, EngineState]]:
         """When nothing waits: the moves that pay. Each is booked."""
@@ -142,7 +148,7 @@ class Placement:
         # A shortlist, tried against the engine with the least work and the one with the least risk.
         best = roomy[[self._weight[roomy].argmin(), (self._weight * self._risk)[roomy].argmin()], None]
         harms = self._weight[best] * ((self._risk[best] + review.risk) * np.exp(burden) - self._risk[best])
-        gains = self._relief(review.slot, review.risk, review.work) - harms.min(axis=0)
+        gains = self._relief(review.engine, review.risk, review.work) - harms.min(axis=0)
         turns = list(review.estimates)
         patience = 32 + len(turns) // 8
         for row in np.argsort(-gains / (review.size + 1))[: (gains > 0).sum()].tolist():
@@ -153,7 +159,7 @@ class Placement:
             if target != source and harm[target] < self._relief(source, estimate.risk, estimate.work):
                 self.unbook(turn)
                 self.book(turn, target, estimate)
-                yield turn, self._slots[target]
+                yield turn, self._engines[target]
             elif not (patience := patience - 1):
                 return
 
@@ -162,11 +168,11 @@ class Placement:
         capacity, size, left = sum(self._capacity) / FILL, review.size, review.left
         if capacity == math.inf:
             return
-        expected, running = left @ CHANCES, review.slot < len(self._slots)
+        expected, running = left @ CHANCES, review.engine < len(self._engines)
         # In steps: all the work on full engines, and the prefill of a whole cache.
         cached = ((left * (size[:, None] + left / 2)) @ CHANCES).sum()
         drain = max(cached / capacity, expected.sum() / (self._room.sum() + running.sum() + 1))
-        refill = self._costs.prefill * capacity / len(self._slots) / self._costs.step
+        refill = self._costs.prefill * capacity / len(self._engines) / self._costs.step
         urgency = expected - review.batch * left.max()
         order = urgency.argsort()
         late = order[(~running & (expected > LATE * drain))[order]][::-1]
@@ -186,8 +192,8 @@ class Placement:
         Of 1,500 tokens with 1,000 cached, its own engine reads 500. Another is charged 500 + `PAYBACK` * 1,000,
         so the turn moves only to escape more load than that. A first turn's prompt is wherever a sibling has run.
         """
-        tokens = np.full(len(self._slots), turn.size + (PAYBACK - 1) * turn.cached)
-        holders = [turn] if turn.engine >= 0 else turn.group.samples
+        tokens = np.full(len(self._engines), turn.size + (PAYBACK - 1) * turn.cached)
+        holders = [turn] if turn.engine >= 0 else turn.group.turns
         tokens[[one.engine for one in holders if one.engine >= 0]] = turn.size - turn.cached
         work: Floats = self._prefill * tokens
         return work
@@ -204,6 +210,8 @@ class Placement:
         harm[(self._room <= 0) | (self._free < min(size, self._largest))] = math.inf
         return harm
 
-    def _relief(self, index: Any, risk: Any, work: Any) -> Any:
+    def _relief(self, index: int | NDArray[np.int64], risk: float | Floats, work: float | Floats) -> Floats:
         """What leaving would take off the sum, for one turn or for arrays of them."""
-        return self._weight[index] * (self._risk[index] - (self._risk[index] - risk) * np.exp(-work))
+        before = self._risk[index]
+        relief: Floats = self._weight[index] * (before - (before - risk) * np.exp(-work))
+        return relief

@@ -11,14 +11,16 @@ NOISE = 1.5  # a smaller ratio of speeds counts as none
 
 
 class Speeds:
-    def __init__(self, slots: list[EngineState], costs: Costs) -> None:
-        self._slots, self._costs = slots, costs
-        self._before = np.zeros((3, len(slots)))
-        self._done, self._owed = np.zeros((2, len(slots)))  # in seconds, by `costs`
+    def __init__(self, engines: list[EngineState], costs: Costs) -> None:
+        self._engines, self._costs = engines, costs
+        self._before = np.zeros((3, len(engines)))
+        self._done, self._owed = np.zeros((2, len(engines)))  # in seconds, by `costs`
         self._lump = 0.0
 
     def read(self) -> None:
-        now = np.array([(len(slot.running), slot.tokens, slot.generated) for slot in self._slots], float).T
+        now = np.array(
+            [(len(engine.running), engine.tokens, engine.generated) for engine in self._engines], float
+        ).T
         before, self._before, costs = self._before, now, self._costs
         busy = (before[0] > 0) & (now[0] > 0)
         if busy.sum() > 1:

@@ -22,10 +22,10 @@ CALM = 64  # or with agents at least this many, since theirs come and go one at 
 
 
 class Tail(Policy):
-    def __init__(self, slots: list[EngineState]) -> None:
-        super().__init__(slots)
+    def __init__(self, engines: list[EngineState]) -> None:
+        super().__init__(engines)
         self._lengths = Lengths()
-        self._placement = Placement(slots)
+        self._placement = Placement(engines)
         self._waiting = Waiting()
         self._estimates: dict[Turn, Estimate] = {}  # of every unfinished turn
         self._usual = Estimate(1.0, 0.0, 0)  # stands in until a turn's first review
@@ -40,10 +40,10 @@ class Tail(Policy):
 
     def put(self, groups: list[Group]) -> None:
         for group in groups:
-            for turn in group.samples:
+            for turn in group.turns:
                 self._estimates[turn] = self._usual
                 self._wait(turn)
-            self._patience -= len(group.samples)
+            self._patience -= len(group.turns)
         self._blocked = False
 
     def put_turn(self, turn: Turn) -> None:
@@ -59,26 +59,26 @@ class Tail(Policy):
         else:
             self._wait(turn)
 
-    def left(self, turn: Turn, slot: EngineState) -> None:
+    def left(self, turn: Turn, engine: EngineState) -> None:
         self._placement.unbook(turn)
-        self._placement.read(slot)
+        self._placement.read(engine)
         self._blocked = False
         if turn.finish_reason is not None or not turn.wanted:
             self._estimates.pop(turn, None)
             self._targets.pop(turn, None)
             self._patience -= 1
-            if turn.wanted and turn.group.job.agents:
+            if turn.wanted and turn.group.call.agents:
                 self._lengths.learn_turn(turn)
             elif turn.wanted and turn.group.unfinished == 1:
                 self._lengths.learn(turn.group)
 
-    def changed(self, slot: EngineState) -> None:
+    def changed(self, engine: EngineState) -> None:
         self._blocked, self._next_survey = False, 0
-        self._outdated |= self._placement.specs[slot.index : slot.index + 1] != [slot.specs]
+        self._outdated |= self._placement.specs[engine.index : engine.index + 1] != [engine.specs]
 
     def starts(self) -> Iterator[tuple[Turn, EngineState]]:
         if self._outdated:
-            booked, self._placement = self._placement.booked, Placement(self.slots)
+            booked, self._placement = self._placement.booked, Placement(self.engines)
             self._placement.booked, self._patience, self._outdated = booked, 0, False
         if self._moved:
             yield from self._arrivals()
@@ -93,13 +93,13 @@ class Tail(Policy):
         siblings: dict[Group, list[int]] = {}
         while not self._blocked and (turn := self._waiting.peek()):
             estimate, taken = self._estimates[turn], siblings.setdefault(turn.group, [])
-            if slot := self._placement.place(turn, estimate, taken):
-                self._placement.book(turn, slot.index, estimate)
-                taken.append(slot.index)
-                if len(taken) == len(self.slots):
+            if engine := self._placement.place(turn, estimate, taken):
+                self._placement.book(turn, engine.index, estimate)
+                taken.append(engine.index)
+                if len(taken) == len(self.engines):
                     taken.clear()
-                yield self._waiting.pop(), slot
-                self._waiting.pass_turn(turn.group.job)
+                yield self._waiting.pop(), engine
+                self._waiting.pass_turn(turn.group.call)
             else:
                 self._blocked = True
 
@@ -112,24 +112,24 @@ class Tail(Policy):
 
     def _arrivals(self) -> Iterator[tuple[Turn, EngineState]]:
         moved, self._moved = self._moved, []
-        for turn, slot in moved:
-            if turn.wanted and self._placement.fits(turn, slot):
-                self._placement.book(turn, slot.index, self._estimates[turn])
-                yield turn, slot
+        for turn, engine in moved:
+            if turn.wanted and self._placement.fits(turn, engine):
+                self._placement.book(turn, engine.index, self._estimates[turn])
+                yield turn, engine
             elif turn.wanted:
                 self._wait(turn)
-            self._placement.read(slot)
+            self._placement.read(engine)
 
     def _survey(self) -> None:
         self._placement.survey()
         self._blocked = False
         self._next_survey = self.generated + self._interval()
-        for slot in self.slots:
+        for engine in self.engines:
             # The engine has evicted these, and would read them in again and again as it gains a little room.
-            if slot.specs.max_tokens and slot.tokens > slot.specs.max_tokens:
-                staying = [turn for turn in slot.running if not turn.stopping]
+            if engine.specs.max_tokens and engine.tokens > engine.specs.max_tokens:
+                staying = [turn for turn in engine.running if not turn.stopping]
                 tokens = sum(turn.size for turn in staying)
-                while tokens > slot.specs.max_tokens and len(staying) > 1:
+                while tokens > engine.specs.max_tokens and len(staying) > 1:
                     tokens -= staying[-1].size
                     self._stops.append(staying.pop())
 
@@ -145,19 +145,19 @@ class Tail(Policy):
         turns, left = self._lengths.forecast(groups)
         review = self._placement.review(turns, left)
         self._estimates = review.estimates
-        newest = min(reversed(turns), key=lambda turn: turn.length) if groups[-1].job.agents else turns[-1]
+        newest = min(reversed(turns), key=lambda turn: turn.length) if groups[-1].call.agents else turns[-1]
         self._usual = review.estimates[newest]._replace(left=0)
         self._waiting.clear()
         for turn in turns:
-            if turn.slot is None:
+            if turn.running_on is None:
                 self._wait(turn)
         running = len(self._placement.booked)
-        backlog = max(len(turns) - sum(slot.specs.max_sequences for slot in self.slots), 0)
-        self._patience = (len(turns) + len(self.slots)) // TURNOVER + backlog // 2 + 1
+        backlog = max(len(turns) - sum(engine.specs.max_sequences for engine in self.engines), 0)
+        self._patience = (len(turns) + len(self.engines)) // TURNOVER + backlog // 2 + 1
         self._patience = max(self._patience, self._least_patience)
         interval = self._interval() * len(turns) // running if running else 0
         self._next_review = self.generated + max(
-            interval, GROWTH * (len(turns) + 2 * backlog + len(self.slots))
+            interval, GROWTH * (len(turns) + 2 * backlog + len(self.engines))
         )
         if running < len(turns):
             self._stops += self._placement.make_way(review)
@@ -166,4 +166,4 @@ class Tail(Policy):
             self._stops += self._targets
 
     def _interval(self) -> int:
-        return sum(slot.tokens for slot in self.slots) // GROWTH + GROWTH * len(self.slots)
+        return sum(engine.tokens for engine in self.engines) // GROWTH + GROWTH * len(self.engines)
