@@ -187,3 +187,12 @@ def test_a_long_row_adds_up_in_half_precision():
     ones = Ragged.from_lengths(torch.ones(1024, dtype=torch.bfloat16), [1024])
     assert ones.sum().dtype == ones.mean().dtype == torch.bfloat16
     assert (ones.sum().item(), ones.mean().item()) == (1024, 1)
+
+
+def test_a_concat_into_pooled_memory_is_whole_and_its_own():
+    values = torch.arange(3 << 20)
+    rows = Ragged.from_lengths(values, [1 << 20] * 3)
+    joined = Ragged.concat(rows.split([1, 2]))
+    assert joined.equals(rows)
+    joined.values.zero_()
+    assert values[-1] == len(values) - 1

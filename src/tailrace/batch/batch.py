@@ -7,35 +7,34 @@ import os
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from tailrace._checks import some, whole_number
+from tailrace.balance import Plan
 from tailrace.batch import columns, files, formats, plans, sampled
-from tailrace.batch.columns import (
-    Cells,
-    Column,
-    Parts,
-    as_column,
-    merged_info,
-    need_names,
-    same,
-    share_offsets,
-)
+from tailrace.batch.cells import BytesLike
+from tailrace.batch.columns import Cell, Cells, Column, Info, Parts, as_column, same, share_offsets
 from tailrace.batch.ids import Ids
-from tailrace.batch.indices import as_offsets, as_row, as_rows, is_one_index, offsets_of
+from tailrace.batch.indices import Integers, as_ints, as_offsets, as_row, as_rows, is_one_index, offsets_of
 from tailrace.batch.ragged import Ragged, split_at, take_rows
 from tailrace.errors import InputError
 
-if TYPE_CHECKING:
-    from tailrace.balance import Plan
+_T = TypeVar("_T")
 
 
 class Batch:
-    """A column is a Ragged, a tensor with a row for each sample, or a list of cells.
+    """Named columns over rows that are known by id.
+
+    A column is a Ragged, a tensor or array with a row for each sample, or a list of any objects (cells).
+    `ids` are unique strings, made up if not given. `info` is what holds for the batch as a whole.
+
+    >>> batch = Batch({"tokens": Ragged.from_list([[1, 2], [3]]), "reward": torch.tensor([0, 1])}, ids=["a", "b"])
+    >>> good = batch[batch["reward"] > 0]
+    >>> good.ids, good["tokens"].tolist()
+    (Ids(['b']), [[3]])
 
     No operation edits a batch. Results share what they can with it, so do not write to a column in place.
     """
@@ -44,10 +43,10 @@ class Batch:
 
     def __init__(
         self,
-        columns: Mapping[str, Any] | None = None,
+        columns: Mapping[str, object] | None = None,
         *,
         ids: Iterable[str] | None = None,
-        info: Mapping[str, Any] | None = None,
+        info: Mapping[str, object] | None = None,
     ) -> None:
         columns, info = _as_dict("columns", columns), _as_dict("info", info)
         given = {name: as_column(f"column {name!r}", column) for name, column in columns.items()}
@@ -56,14 +55,12 @@ class Batch:
             if not isinstance(name, str):
                 raise InputError(f"column names must be strings, not {name!r}")
             if len(column) != len(self._ids):
-                raise InputError(
-                    f"column {name!r} has {len(column)} rows, but the batch has {len(self._ids)}"
-                )
+                raise InputError(f"column {name!r} has {len(column)} rows, but the batch has {len(self)}")
         self._columns = share_offsets(given)
-        self._info = info
+        self._info: Info = info
 
     @staticmethod
-    def _new(columns: dict[str, Column], ids: Ids, info: Mapping[str, Any]) -> "Batch":
+    def _new(columns: dict[str, Column], ids: Ids, info: Mapping[str, object]) -> "Batch":
         """Skip the checks, for parts that are known to fit."""
         batch = object.__new__(Batch)
         batch._columns = {name: Cells(one) if type(one) is list else one for name, one in columns.items()}
@@ -72,6 +69,7 @@ class Batch:
 
     @property
     def ids(self) -> Ids:
+        """The rows' ids: a read-only sequence of unique strings."""
         return self._ids
 
     @property
@@ -80,7 +78,7 @@ class Batch:
         return list(self._columns)
 
     @property
-    def info(self) -> dict[str, Any]:
+    def info(self) -> Info:
         """What holds for the batch as a whole. Every operation carries it along."""
         return self._info
 
@@ -99,16 +97,17 @@ class Batch:
     def __contains__(self, name: object) -> bool:
         return name in self._columns
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[dict[str, Cell]]:
         return (self[row] for row in range(len(self)))
 
+    # A column's kind is known only at run time. As a union, it would fail `batch["x"].sum()` in a type checker.
     @overload
     def __getitem__(self, key: str) -> Any: ...
     @overload
-    def __getitem__(self, key: int) -> dict[str, Any]: ...
+    def __getitem__(self, key: int) -> dict[str, Cell]: ...
     @overload
-    def __getitem__(self, key: slice | Sequence[Any] | Tensor | np.ndarray[Any, Any]) -> "Batch": ...
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: slice | Integers) -> "Batch": ...
+    def __getitem__(self, key: Any) -> object:
         """A column by name, a row as a dict, a view of a run of rows, or a copy of any other rows."""
         if isinstance(key, str):
             if key not in self._columns:
@@ -133,18 +132,11 @@ class Batch:
         )
 
     def __repr__(self) -> str:
-        names = [name if name.isprintable() else repr(name) for name in self._columns]
-        lines = [f"Batch({len(self):,} rows, {_size(self.nbytes)})"]
-        for name, column in zip(names, self._columns.values(), strict=True):
-            size = _size(columns.nbytes([column]))
-            lines.append(f"  {name:{max(map(len, names))}}  {size:>8}  {columns.summary(column)}")
-        if self._info:
-            lines.append(f"  info: {reprlib.repr(self._info)}")
-        return "\n".join(lines)
+        return columns.describe(parts_of(self))
 
     # Rows
 
-    def take(self, indices: Any) -> "Batch":
+    def take(self, indices: Integers | slice) -> "Batch":
         """A copy of the rows that `indices`, or a mask, selects.
 
         A row keeps its id unless it is taken several times: its copies are `id#0`, `id#1` and so on.
@@ -158,7 +150,7 @@ class Batch:
         rows, times = np.arange(len(self)), whole_number("times", times, 0)
         return self.take(np.repeat(rows, times) if interleave else np.tile(rows, times))
 
-    def split(self, sizes: Any) -> list["Batch"]:
+    def split(self, sizes: Integers) -> list["Batch"]:
         """Views of consecutive runs of rows, `sizes[i]` in each."""
         edges = as_offsets("sizes", sizes, len(self))
         pieces = {name: columns.split(column, edges) for name, column in self.items()}
@@ -170,10 +162,10 @@ class Batch:
             for part, packed in enumerate(ids)
         ]
 
-    def group_by(self, name: str) -> dict[Any, "Batch"]:
+    def group_by(self, name: str) -> dict[Cell, "Batch"]:
         """The rows of each value of a column, in the order in which the values first appear."""
         column = self[name]
-        groups: dict[Any, list[int]] = {}
+        groups: dict[Cell, list[int]] = {}
         for row, key in enumerate(column if isinstance(column, list) else column.tolist()):
             try:
                 group = groups.setdefault(math.nan if isinstance(key, float) and key != key else key, [])
@@ -189,7 +181,7 @@ class Batch:
         parts = list(parts)
         for part in parts:
             need_batch("each part of a concat", part)
-        info = merged_info(part.info for part in parts)
+        info = columns.merged_info(part.info for part in parts)
         parts = [part for part in parts if len(part)] or parts[:1] or [Batch()]
         for part in parts:
             if odd := part._columns.keys() ^ parts[0]._columns.keys():
@@ -208,10 +200,10 @@ class Batch:
     # Plans
 
     @overload
-    def cut(self, plan: "Plan", rank: None = None) -> list[list["Batch"]]: ...
+    def cut(self, plan: Plan, rank: None = None) -> list[list["Batch"]]: ...
     @overload
-    def cut(self, plan: "Plan", rank: int) -> list["Batch"]: ...
-    def cut(self, plan: "Plan", rank: int | None = None) -> list[list["Batch"]] | list["Batch"]:
+    def cut(self, plan: Plan, rank: int) -> list["Batch"]: ...
+    def cut(self, plan: Plan, rank: int | None = None) -> list[list["Batch"]] | list["Batch"]:
         """The plan's micro-batches, as `[rank][step]`, or the steps of one rank. They share one copy."""
         steps = plans.steps(plan, rank)
         if len(plan.order) != len(self):
@@ -225,14 +217,31 @@ class Batch:
         return [list(islice(remaining, len(own))) for own in plan.indices]
 
     @staticmethod
-    def restore(outputs: Sequence[Any], plan: "Plan", rank: int | None = None, *, lengths: Any = None) -> Any:
+    def restore(
+        outputs: Sequence[object], plan: Plan, rank: int | None = None, *, lengths: Integers | None = None
+    ) -> Any:
         """Undo `cut`: one Batch, Ragged, tensor or list from the outputs of its steps, in the original order.
 
         Each output has a row for each row of its step. With `lengths`, those of all rows in their original
         order, each is a tensor with a row for each token instead, and the result is a Ragged. The output of
         an empty step is ignored, and may be None.
         """
-        parts, order = plans.collect(outputs, plan, rank, lengths, Batch)
+        order = plans.restoring_order(plan, rank)
+        tokens = None if lengths is None else as_ints("lengths", lengths)
+        if tokens is not None and len(tokens) != len(plan.order):
+            raise InputError(f"the plan is for {len(plan.order)} rows, but there are {len(tokens)} lengths")
+        parts: list[Any] = []  # Batches, or columns of one kind
+        for what, output, rows in plans.by_step(outputs, plan, rank):
+            # An empty step's output matters only where all are empty: it then tells the result's type.
+            if not len(rows) and (len(order) or output is None):
+                continue
+            part: Any = output if isinstance(output, Batch) else as_column(what, output)
+            part = part if len(rows) else part[:0]
+            size, unit = (len(rows), "rows") if tokens is None else (tokens[rows].sum(), "tokens")
+            if len(part) != size:
+                raise InputError(f"{what} has {len(part)} rows, but the step has {size} {unit}")
+            parts.append(part if tokens is None else Ragged.from_lengths(part, tokens[rows]))
+        parts = parts or [torch.empty(0) if tokens is None else Ragged(torch.empty(0), [0])]
         if all(isinstance(part, Batch) for part in parts):
             return Batch.concat(parts).take(order)
         restored = columns.take(columns.concat(parts), order)
@@ -242,26 +251,27 @@ class Batch:
 
     def select(self, *names: str) -> "Batch":
         """Only these columns, in this order."""
-        return self._new({name: self[name] for name in need_names(names)}, self._ids, self._info)
+        return self._new({name: self[name] for name in columns.need_names(names)}, self._ids, self._info)
 
     def drop(self, *names: str) -> "Batch":
+        """All columns but these."""
         dropped = self.select(*names)
         return self.select(*(name for name in self._columns if name not in dropped))
 
     def rename(self, names: Mapping[str, str] | None = None, /, **more: str) -> "Batch":
         """Rename columns, given as old name to new name."""
         names = _as_dict("names", names) | more
-        self.select(*names)
+        self.select(*names)  # refuses unknown names
         renamed = {names.get(name, name): column for name, column in self.items()}
         if len(renamed) < len(self._columns):
             raise InputError(f"renaming {names} would give two of the columns {self.columns} one name")
         return Batch(renamed, ids=self._ids, info=self._info)
 
-    def with_columns(self, columns: Mapping[str, Any] | None = None, /, **more: Any) -> "Batch":
+    def with_columns(self, columns: Mapping[str, object] | None = None, /, **more: object) -> "Batch":
         """Add or replace columns, whose rows are in this batch's order."""
         return Batch(self._columns | _as_dict("columns", columns) | more, ids=self._ids, info=self._info)
 
-    def with_info(self, info: Mapping[str, Any] | None = None, /, **more: Any) -> "Batch":
+    def with_info(self, info: Mapping[str, object] | None = None, /, **more: object) -> "Batch":
         """Add or replace entries of `info`."""
         return self._new(self._columns, self._ids, self._info | _as_dict("info", info) | more)
 
@@ -274,6 +284,7 @@ class Batch:
         return self._new(self._columns, self._ids, kept)
 
     def with_ids(self, ids: Iterable[str]) -> "Batch":
+        """The same rows under other ids."""
         ids = Ids.of(ids)
         if len(ids) != len(self):
             raise InputError(f"there are {len(ids)} ids for {len(self)} rows")
@@ -291,7 +302,7 @@ class Batch:
                 raise InputError(f"column {name!r} differs between the batches: drop or rename one")
         added = {name: column for name, column in other.items() if name not in self}
         return self._new(
-            share_offsets(self._columns | added), self._ids, merged_info([self.info, other.info])
+            share_offsets(self._columns | added), self._ids, columns.merged_info([self.info, other.info])
         )
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Batch":
@@ -309,18 +320,21 @@ class Batch:
     # Formats
 
     def to_bytes(self) -> bytes:
+        """The fastest format, for `from_bytes`."""
         return b"".join(formats.to_pieces(parts_of(self)))
 
     @staticmethod
-    def from_bytes(data: Any) -> "Batch":
+    def from_bytes(data: BytesLike) -> "Batch":
         """Read any bytes-like object without copying: the batch's tensors are views of it."""
         return Batch._new(*formats.from_bytes(data))
 
     def to_json(self) -> str:
+        """Strict JSON, from which `from_json` gets every bit back."""
         return formats.to_json(parts_of(self)).decode()
 
     @staticmethod
     def from_json(text: str | bytes) -> "Batch":
+        """Read what `to_json` wrote."""
         return Batch._new(*formats.from_json(text))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -329,12 +343,13 @@ class Batch:
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Batch":
+        """Read a file that `save` wrote, in any of its formats."""
         return Batch._new(*files.load(path))
 
     def __copy__(self) -> "Batch":
         return self._new(*parts_of(self))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Batch._new, columns.pickled((self._columns, self._ids, self._info), {})
 
 
@@ -345,18 +360,13 @@ def parts_of(batch: Batch) -> Parts:
     return Parts(batch._columns, batch._ids, batch._info)
 
 
-def need_batch(what: str, value: Any) -> Batch:
+def need_batch(what: str, value: object) -> Batch:
     if not isinstance(value, Batch):
         raise InputError(f"{what} must be a Batch, not {reprlib.repr(value)}")
     return value
 
 
-def _as_dict(what: str, mapping: Any) -> dict[str, Any]:
+def _as_dict(what: str, mapping: Mapping[str, _T] | None) -> dict[str, _T]:
     if not isinstance(mapping, Mapping | None):
         raise InputError(f"{what} must be a dict, not {reprlib.repr(mapping)}")
     return dict(mapping or {})
-
-
-def _size(nbytes: int) -> str:
-    power = min((len(str(nbytes)) - 1) // 3, 3)
-    return f"{nbytes / 1000**power:.1f} {' kMG'[power]}B" if power else f"{nbytes} B"

@@ -1,7 +1,7 @@
 """Cells and tensors as trees of JSON values, and back, exactly.
 
-What JSON has no word for becomes an object with one key that starts with `$`. Reading builds only the types
-named here. Bulk data goes inline, or into raw buffers where the writer is given a list for them.
+What JSON lacks becomes an object with one key that starts with `$`: (1, b"a") is {"$tuple": [1, {"$bytes": "YQ=="}]}.
+Reading builds only the types named here. Bulk data goes inline as base64, or into raw buffers, by their number.
 """
 
 import base64
@@ -20,9 +20,12 @@ import torch
 from torch import Tensor
 
 from tailrace.batch import tensors
-from tailrace.batch.columns import Cells
-from tailrace.batch.tensors import Bytes
+from tailrace.batch.columns import Cell, Cells
+from tailrace.batch.tensors import Bytes, to_raw
 from tailrace.errors import FormatError, InputError
+
+BytesLike = Any  # what has the buffer protocol, which Python 3.11 has no type for
+Json = Any  # a tree of JSON values, as parsed or to be written
 
 MAX_DEPTH = 64
 LARGE = 256  # the length from which a string is worth sharing
@@ -32,7 +35,7 @@ DTYPES = {
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype) and not tensors.dtype_name(dtype).startswith("q")
 }
-_WRITTEN_AS_TEXT: dict[type, Callable[[str], Any]] = {
+_WRITTEN_AS_TEXT: dict[type, Callable[[str], Cell]] = {
     complex: complex,
     datetime.date: datetime.date.fromisoformat,
     datetime.datetime: datetime.datetime.fromisoformat,
@@ -42,7 +45,16 @@ _WRITTEN_AS_TEXT: dict[type, Callable[[str], Any]] = {
 }
 _PARSERS = {f"${kind.__name__.lower()}": parse for kind, parse in _WRITTEN_AS_TEXT.items()}
 _ARRAY_DTYPE = re.compile(r"[<>|]([biufcSU]\d{1,9}|[mM]8(\[\w{1,9}\])?)")
-_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, struct.error)
+_READ_ERRORS = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    RuntimeError,
+    struct.error,
+)
+_SIZES = range(2**48)
 _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
@@ -59,18 +71,18 @@ def reading(what: str) -> Iterator[None]:
     """Whatever damaged data makes a parser or a constructor raise is a FormatError."""
     try:
         yield
-    except _DAMAGE as error:
+    except _READ_ERRORS as error:
         raise FormatError(f"cannot read {what}: {str(error)[:300]}") from error
 
 
 class Writer:
     """Where `shared` is a list, bytes, arrays, tensors and long strings go there, each object once."""
 
-    def __init__(self, buffers: list[Bytes] | None = None, shared: list[Any] | None = None) -> None:
+    def __init__(self, buffers: list[Bytes] | None = None, shared: list[Json] | None = None) -> None:
         self.buffers, self.shared = buffers, shared
         self._numbers: dict[int, int] = {}
 
-    def cell(self, value: Any, depth: int = 0) -> Any:
+    def cell(self, value: Cell, depth: int = 0) -> Json:
         kind = type(value)
         if depth > MAX_DEPTH:
             raise InputError(f"a cell is nested more than {MAX_DEPTH} deep, or contains itself")
@@ -100,7 +112,7 @@ class Writer:
             self.shared.append(self._leaf(value))
         return {"$shared": self._numbers[id(value)]}
 
-    def _leaf(self, value: Any) -> Any:
+    def _leaf(self, value: Cell) -> Json:
         kind = type(value)
         if kind is str:
             return value if is_unicode(value) else {"$str": self.raw(value.encode("utf-8", "surrogatepass"))}
@@ -114,14 +126,14 @@ class Writer:
             return {"$array" if kind is np.ndarray else "$scalar": parts}
         raise InputError(f"no format holds this {kind.__name__}; turn it into bytes, an array or a dict")
 
-    def tensor(self, tensor: Tensor) -> list[Any]:
+    def tensor(self, tensor: Tensor) -> list[Json]:
         if tensor.is_meta:
             raise InputError("a tensor on the meta device has no data")
         numbers = _as_numbers(tensor) if self.buffers is None else None
-        data = self.raw(tensors.to_raw(tensor)) if numbers is None else numbers
+        data = self.raw(to_raw(tensor)) if numbers is None else numbers
         return [tensors.dtype_name(tensor.dtype), list(tensor.shape), data]
 
-    def raw(self, data: Any) -> int | str:
+    def raw(self, data: BytesLike) -> Json:
         if self.buffers is None:
             return base64.b64encode(data).decode()
         self.buffers.append(np.frombuffer(data, np.uint8))
@@ -131,15 +143,16 @@ class Writer:
 class Reader:
     """Reads each buffer at most once, so that a small input cannot make many copies of one."""
 
-    def __init__(self, buffers: Sequence[Any] = ()) -> None:
+    def __init__(self, buffers: Sequence[memoryview] = ()) -> None:
         self._buffers = dict(enumerate(buffers))
-        self._shared: list[Any] = []
+        self._shared: list[Json] = []
 
-    def share(self, trees: list[Any]) -> None:
+    def share(self, trees: list[Json]) -> None:
+        """Read the values that `$shared` points to, in place of those of the column before."""
         self._shared = []
         self._shared = [self.cell(tree, MAX_DEPTH) for tree in trees]  # at that depth only leaves pass
 
-    def cell(self, tree: Any, depth: int = 0) -> Any:
+    def cell(self, tree: Json, depth: int = 0) -> Cell:
         if depth > MAX_DEPTH:
             raise FormatError(f"a cell is nested more than {MAX_DEPTH} deep")
         if type(tree) is list:
@@ -178,10 +191,10 @@ class Reader:
                 return array if tag == "$array" else array.reshape(())[()]
             case tag, str(text) if tag in _PARSERS:
                 value = _PARSERS[tag](text.removesuffix("*"))
-                return value.replace(fold=1) if text.endswith("*") else value  # an hour that clocks repeat
+                return value.replace(fold=1) if text.endswith("*") else value  # an hour that occurs twice
         raise FormatError(f"a cell tagged {next(iter(tree))!r} is unknown or malformed")
 
-    def tensor(self, parts: Any) -> Tensor:
+    def tensor(self, parts: Json) -> Tensor:
         name, shape, data = parts
         dtype, shape = as_dtype(name), as_shape(shape)
         if type(data) is list:
@@ -191,7 +204,7 @@ class Reader:
             raise FormatError(f"{name}{shape} needs {size} bytes, but {len(raw)} are there")
         return tensors.from_raw(raw, dtype, shape)
 
-    def raw(self, data: Any) -> Bytes:
+    def raw(self, data: Json) -> Bytes:
         if type(data) is str:
             return np.frombuffer(bytearray(base64.b64decode(data, validate=True)), np.uint8)
         if data not in self._buffers:
@@ -205,12 +218,8 @@ def as_dtype(name: str) -> torch.dtype:
     return DTYPES[name]
 
 
-def as_shape(shape: Any) -> list[int]:
-    if (
-        type(shape) is not list
-        or len(shape) > 64
-        or not all(type(n) is int and 0 <= n < 2**48 for n in shape)
-    ):
+def as_shape(shape: object) -> list[int]:
+    if type(shape) is not list or len(shape) > 64 or not all(type(n) is int and n in _SIZES for n in shape):
         raise FormatError(f"{shape!r} is not a shape")
     return shape
 
@@ -230,24 +239,21 @@ def _named_float(name: str) -> float:
     return float(name if name in _NOT_FINITE.values() else struct.unpack(">d", bytes.fromhex(name))[0])
 
 
-def _as_numbers(tensor: Tensor) -> list[Any] | None:
+def _as_numbers(tensor: Tensor) -> list[Json] | None:
     """The elements as JSON numbers, or None where those would lose a bit."""
     flat = tensor.detach().cpu().ravel()
     if not tensors.has_nan(flat.dtype):
         return flat.tolist() if tensors.is_integral(flat.dtype) else None
     wide = flat.double()
-    numbers: list[Any] = wide.tolist()
+    numbers: list[Json] = wide.tolist()
     unusual = (~wide.isfinite()).nonzero().ravel().tolist()
     for at in unusual:
         numbers[at] = _NOT_FINITE[str(numbers[at])]
-    if unusual and not np.array_equal(
-        tensors.to_raw(_from_numbers(numbers, flat.dtype)), tensors.to_raw(flat)
-    ):
-        return None
-    return numbers
+    exact = not unusual or np.array_equal(to_raw(_from_numbers(numbers, flat.dtype)), to_raw(flat))
+    return numbers if exact else None
 
 
-def _from_numbers(numbers: list[Any], dtype: torch.dtype) -> Tensor:
+def _from_numbers(numbers: list[Json], dtype: torch.dtype) -> Tensor:
     kinds = set(map(type, numbers))
     if tensors.has_nan(dtype) and kinds <= {float, int, str}:
         numbers = [_named_float(n) if type(n) is str else n for n in numbers] if str in kinds else numbers

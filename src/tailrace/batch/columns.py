@@ -15,23 +15,25 @@ from tailrace.batch.indices import Ints
 from tailrace.batch.ragged import Ragged, sequence_lengths, split_at, take_rows, unchecked_ragged
 from tailrace.errors import InputError
 
-Column = Ragged | Tensor | list[Any]
+Cell = Any  # whatever a user puts in a list column or in `info`
+Column = Ragged | Tensor | list[Cell]
+Info = dict[str, Cell]
 
-_RUN = 2048
+_CACHED_CELLS = 2048  # so many cells stay in the processor's cache
 
 
-class Cells(list[Any]):
+class Cells(list[Cell]):
     """A column of cells: a list that refuses edits, since batches share it. Slices and copies are plain."""
 
     __slots__ = ()
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("a batch's column is read-only: edit list(column), and give that to with_columns")
 
     append = extend = insert = pop = remove = clear = sort = reverse = _refuse
     __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return list, (), None, iter(self)
 
 
@@ -40,10 +42,10 @@ class Parts(NamedTuple):
 
     columns: dict[str, Column]
     ids: Ids
-    info: dict[str, Any]
+    info: Info
 
 
-def as_column(what: str, value: Any) -> Column:
+def as_column(what: str, value: object) -> Column:
     if isinstance(value, Ragged | Cells):
         return value
     if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind not in "biufc":
@@ -62,10 +64,10 @@ def take(column: Column, rows: Ints) -> Column:
         return tensors.take(column, rows)
     if len(rows) * 4 < len(column):
         return Cells([column[row] for row in rows.tolist()])
-    # In runs, so that each cell's reference count is fetched from memory once, not for every copy.
+    # Each copy of a list touches every cell's reference count. In short runs, only the first misses the cache.
     cells, taken = np.fromiter(column, object, len(column)), Cells()
-    for start in range(0, len(rows), _RUN):
-        list.extend(taken, cells.take(rows[start : start + _RUN]).tolist())
+    for start in range(0, len(rows), _CACHED_CELLS):
+        list.extend(taken, cells.take(rows[start : start + _CACHED_CELLS]).tolist())
     return taken
 
 
@@ -100,7 +102,9 @@ def share_offsets(columns: dict[str, Column]) -> dict[str, Column]:
     """Hold equal offsets once: with short rows they are a good part of a batch."""
     known: list[Ints] = []
 
-    def shared(column: Ragged) -> Ragged:
+    def shared(column: Column) -> Column:
+        if not isinstance(column, Ragged):
+            return column
         for offsets in known:
             if offsets is column.offsets:
                 return column
@@ -109,12 +113,10 @@ def share_offsets(columns: dict[str, Column]) -> dict[str, Column]:
         known.append(column.offsets)
         return column
 
-    return {
-        name: shared(column) if isinstance(column, Ragged) else column for name, column in columns.items()
-    }
+    return {name: shared(column) for name, column in columns.items()}
 
 
-def same(one: Any, other: Any) -> bool:
+def same(one: Cell, other: Cell) -> bool:
     """Whether two columns or cells agree in type and value, at every depth. Any NaN equals any other."""
     if one is other:
         return True
@@ -133,9 +135,8 @@ def same(one: Any, other: Any) -> bool:
     if isinstance(one, np.ndarray | np.generic):
         if one.dtype != other.dtype or one.shape != other.shape:
             return False
-        return (not one.dtype.hasobject and one.tobytes() == other.tobytes()) or same(
-            one.tolist(), other.tolist()
-        )
+        same_bytes = not one.dtype.hasobject and one.tobytes() == other.tobytes()
+        return same_bytes or same(one.tolist(), other.tolist())
     return bool(one == other or (one != one and other != other))
 
 
@@ -143,7 +144,7 @@ def nbytes(columns: Sequence[Column]) -> int:
     """The memory that the columns hold. What several rows or columns share counts once."""
     seen: set[int] = set()
     total = 0
-    waiting: list[Any] = list(columns)
+    waiting: list[object] = list(columns)
     while waiting:
         value = waiting.pop()
         if id(value) in seen:
@@ -166,6 +167,21 @@ def nbytes(columns: Sequence[Column]) -> int:
     return total
 
 
+def describe(parts: Parts) -> str:
+    """A batch's repr: a line for each column."""
+    names = [name if name.isprintable() else repr(name) for name in parts.columns]
+    lines = [f"Batch({len(parts.ids):,} rows, {_size([parts.ids.packed, *parts.columns.values()])})"]
+    for name, column in zip(names, parts.columns.values(), strict=True):
+        lines.append(f"  {name:{max(map(len, names))}}  {_size([column]):>8}  {summary(column)}")
+    return "\n".join([*lines, f"  info: {reprlib.repr(parts.info)}"] if parts.info else lines)
+
+
+def _size(columns: Sequence[Column]) -> str:
+    size = nbytes(columns)
+    power = min((len(str(size)) - 1) // 3, 3)
+    return f"{size / 1000**power:.1f} {' kMG'[power]}B" if power else f"{size} B"
+
+
 def summary(column: Column) -> str:
     if isinstance(column, Ragged):
         return f"ragged {ragged.summary(column)}"
@@ -175,7 +191,7 @@ def summary(column: Column) -> str:
     return f"cells of {', '.join(kinds)}" if kinds else "cells"
 
 
-def pickled(value: Any, done: dict[int, Any]) -> Any:
+def pickled(value: Cell, done: dict[int, Cell]) -> Cell:
     """A column or cell that pickles without the storage its tensors are views of. Sharing is kept."""
     if id(value) in done:
         return done[id(value)]
@@ -192,14 +208,14 @@ def pickled(value: Any, done: dict[int, Any]) -> Any:
     return result
 
 
-def _pickled_all(values: Sequence[Any], done: dict[int, Any]) -> Sequence[Any]:
+def _pickled_all(values: Sequence[Cell], done: dict[int, Cell]) -> Sequence[Cell]:
     if any(issubclass(kind, Tensor | dict | list | tuple) for kind in set(map(type, values))):
         return [pickled(value, done) for value in values]
     return values
 
 
 def column_names(what: str, names: str | Iterable[str]) -> list[str]:
-    listed: list[Any] = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     if not all(isinstance(name, str) for name in listed):
         raise InputError(f"{what} must be a column's name or a list of names, not {reprlib.repr(names)}")
     return list(map(str, listed))
@@ -213,15 +229,15 @@ def counted_columns(by: str | Iterable[str]) -> list[str]:
     return names
 
 
-def need_names(names: Sequence[Any]) -> Sequence[str]:
+def need_names(names: Sequence[str]) -> Sequence[str]:
     for name in names:
         if not isinstance(name, str):
             raise InputError(f"column names must be strings, each an argument of its own, not {name!r}")
     return names
 
 
-def merged_info(infos: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    info: dict[str, Any] = {}
+def merged_info(infos: Iterable[Mapping[str, object]]) -> Info:
+    info: Info = {}
     for own in infos:
         for key, value in own.items():
             if not same(info.setdefault(key, value), value):

@@ -14,7 +14,7 @@ def save(parts: Parts, path: str | os.PathLike[str]) -> None:
     path = Path(path)
     with replacing(path) as file:
         if path.suffix.lower() == ".parquet":
-            from tailrace.batch import parquet
+            from tailrace.batch import parquet  # pyarrow is slow to load
 
             parquet.write(parts, file)
         elif path.suffix.lower() == ".json":

@@ -7,17 +7,17 @@ allocates more than a small multiple of the input. docs/formats.md gives the lay
 import struct
 import zlib
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace.batch.cells import Reader, Writer, is_unicode, reading, writing
-from tailrace.batch.columns import Column, Parts, share_offsets
+from tailrace.batch.cells import BytesLike, Json, Reader, Writer, is_unicode, reading, writing
+from tailrace.batch.columns import Cell, Column, Parts, share_offsets
 from tailrace.batch.ids import Ids
-from tailrace.batch.indices import Ints, as_ints, as_offsets, has_repeats
+from tailrace.batch.indices import as_ints, as_offsets, has_repeats
 from tailrace.batch.ragged import Ragged, unchecked_ragged
 from tailrace.batch.tensors import Bytes
 from tailrace.errors import FormatError
@@ -29,19 +29,19 @@ _ALIGNMENT = 64
 
 
 class _Tensor(msgspec.Struct, tag="tensor"):
-    values: list[Any]
+    values: list[Json]
 
 
 class _Ragged(msgspec.Struct, tag="ragged", omit_defaults=True):
-    values: list[Any]
-    lengths: list[Any] | str  # or the name of an earlier column with the same lengths
-    counts: list[Any] | None = None
+    values: list[Json]
+    lengths: list[Json] | str  # or the name of an earlier column with the same lengths
+    counts: list[Json] | None = None
 
 
 class _Cells(msgspec.Struct, tag="cells", omit_defaults=True):
-    cells: list[Any] | int  # or the buffer that holds them, as the JSON of another _Cells
-    rows: list[Any] | None = None  # which of the cells each row has, where rows share cells
-    shared: list[Any] = []
+    cells: list[Json] | int  # or the buffer that holds them, as the JSON of another _Cells
+    rows: list[Json] | None = None  # which of the cells each row has, where rows share cells
+    shared: list[Json] = []
 
 
 class Versioned(msgspec.Struct):
@@ -57,7 +57,7 @@ class _Description(Versioned):
 _V = TypeVar("_V", bound=Versioned)
 
 
-def parse(text: Any, kind: type[_V]) -> _V:
+def parse(text: str | bytes | memoryview, kind: type[_V]) -> _V:
     """The version is read first, since a newer one may have any shape."""
     _check_version(msgspec.json.decode(text, type=Versioned).version)
     return msgspec.json.decode(text, type=kind)
@@ -66,9 +66,8 @@ def parse(text: Any, kind: type[_V]) -> _V:
 def _check_version(version: int) -> None:
     if version != VERSION:
         advice = ": upgrade tailrace" if version > VERSION else ""
-        raise FormatError(
-            f"its format is version {version}, and this release reads version {VERSION}{advice}"
-        )
+        found = f"its format is version {version}"
+        raise FormatError(f"{found}, and this release reads version {VERSION}{advice}")
 
 
 def check_rows(parts: Parts) -> Parts:
@@ -89,29 +88,25 @@ def from_json(text: str | bytes, what: str = "this JSON as a batch") -> Parts:
         return _build(text, [])
 
 
-def to_buffers(parts: Parts) -> tuple[bytes, list[memoryview]]:
-    buffers: list[Bytes] = []
-    return _describe(parts, buffers), [buffer.data for buffer in buffers]
-
-
 def to_pieces(parts: Parts) -> list[bytes | memoryview]:
     """The bytes format, in pieces to be joined or written."""
-    header, buffers = to_buffers(parts)
+    buffers: list[Bytes] = []
+    header = _describe(parts, buffers)
     body: list[bytes | memoryview] = [struct.pack(f"<{len(buffers)}Q", *map(len, buffers)), header]
     end = _PREFIX.size + sum(map(len, body))
     for buffer in buffers:
-        body += [bytes(-end % _ALIGNMENT), buffer]
+        body += [bytes(-end % _ALIGNMENT), buffer.data]
         end += -end % _ALIGNMENT + len(buffer)
     return [_PREFIX.pack(MAGIC, VERSION, _checksum(body), len(buffers), len(header)), *body]
 
 
-def from_bytes(data: Any, what: str = "these bytes as a batch") -> Parts:
+def from_bytes(data: BytesLike, what: str = "these bytes as a batch") -> Parts:
     with reading(what):
         view = memoryview(data).cast("B")
         end = 0
         pieces = []
 
-        def cut(size: int) -> memoryview:
+        def read(size: int) -> memoryview:
             nonlocal end
             end += size
             if end > len(view):
@@ -121,13 +116,13 @@ def from_bytes(data: Any, what: str = "these bytes as a batch") -> Parts:
 
         if not MAGIC.startswith(view[: len(MAGIC)]):
             raise FormatError(f"the start is {bytes(view[:8])!r}, not {MAGIC!r}")
-        _, version, checksum, count, header_size = _PREFIX.unpack(cut(_PREFIX.size))
+        _, version, checksum, count, header_size = _PREFIX.unpack(read(_PREFIX.size))
         _check_version(version)
-        sizes, header = cut(8 * count), cut(header_size)
+        sizes, header = read(8 * count), read(header_size)
         buffers = []
         for (size,) in struct.iter_unpack("<Q", sizes):
-            cut(-end % _ALIGNMENT)
-            buffers.append(cut(size))
+            read(-end % _ALIGNMENT)
+            buffers.append(read(size))
         if end < len(view):
             raise FormatError(f"{len(view) - end} bytes follow its end")
         if _checksum(pieces[1:]) != checksum:
@@ -147,6 +142,7 @@ def _checksum(pieces: Sequence[bytes | memoryview]) -> int:
 
 
 def _describe(parts: Parts, buffers: list[Bytes] | None) -> bytes:
+    """The description as JSON. Data is appended to `buffers`, or goes inline where that is None."""
     writer = Writer(buffers)
     columns: dict[str, _Tensor | _Ragged | _Cells] = {}
     owners: dict[int, str] = {}  # the first column with each array of offsets
@@ -171,35 +167,28 @@ def _describe(parts: Parts, buffers: list[Bytes] | None) -> bytes:
 
 
 def _describe_ragged(ragged: Ragged, writer: Writer, owner: str | None) -> _Ragged:
-    counts = None if ragged.counts is None else _describe_ints(ragged.counts, writer)
-    lengths = _describe_ints(ragged.sequences.lengths, writer) if owner is None else owner
+    counts = None if ragged.counts is None else writer.tensor(torch.from_numpy(ragged.counts))
+    lengths = writer.tensor(torch.from_numpy(ragged.sequences.lengths)) if owner is None else owner
     return _Ragged(writer.tensor(ragged.values), lengths, counts)
 
 
-def _describe_ints(numbers: Ints, writer: Writer) -> list[Any]:
-    return writer.tensor(torch.from_numpy(numbers))
-
-
-def _describe_cells(cells: list[Any], buffers: list[Bytes] | None) -> _Cells:
-    shared: list[Any] = []
+def _describe_cells(cells: list[Cell], buffers: list[Bytes] | None) -> _Cells:
+    shared: list[Json] = []
     writer = Writer(buffers, shared)
     rows = None
     addresses = np.fromiter(map(id, cells), np.int64, len(cells))
     if has_repeats(addresses):
         _, firsts, which = np.unique(addresses, return_index=True, return_inverse=True)
         kept = np.sort(firsts)  # in the order of the rows, so that the output does not depend on addresses
-        rows = _describe_ints(np.searchsorted(kept, firsts)[which], writer)
+        rows = writer.tensor(torch.from_numpy(np.searchsorted(kept, firsts)[which]))
         cells = [cells[row] for row in kept.tolist()]
-    if (set(map(type, cells)) == {str} and all(map(str.isascii, cells))) or all(map(_is_text, cells)):
+    is_ascii = set(map(type, cells)) == {str} and all(map(str.isascii, cells))  # the usual case, and quick
+    if is_ascii or all(cell is None or (type(cell) is str and is_unicode(cell)) for cell in cells):
         return _Cells(cells, rows)
     return _Cells([writer.cell(cell) for cell in cells], rows, shared)
 
 
-def _is_text(cell: Any) -> bool:
-    return cell is None or (type(cell) is str and is_unicode(cell))
-
-
-def _build(header: Any, buffers: Sequence[Any]) -> Parts:
+def _build(header: str | bytes | memoryview, buffers: Sequence[memoryview]) -> Parts:
     description = parse(header, _Description)
     reader = Reader(buffers)
     columns: dict[str, Column] = {}
@@ -229,7 +218,7 @@ def _build_ragged(node: _Ragged, reader: Reader, earlier: dict[str, Column]) -> 
     return owner.with_values(values)
 
 
-def _build_cells(node: _Cells, reader: Reader) -> list[Any]:
+def _build_cells(node: _Cells, reader: Reader) -> list[Cell]:
     if isinstance(node.cells, int):
         node = msgspec.json.decode(reader.raw(node.cells).data, type=_Cells)
     if isinstance(node.cells, int):

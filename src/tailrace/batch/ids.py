@@ -6,7 +6,7 @@ import reprlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any, overload
+from typing import overload
 
 import numpy as np
 import torch
@@ -14,8 +14,7 @@ import torch
 from tailrace._checks import some
 from tailrace.batch.indices import Ints, has_repeats, is_one_index, offsets_of
 from tailrace.batch.ragged import Ragged, take_rows, unchecked_ragged
-from tailrace.batch.sampled import HINT, is_sampled
-from tailrace.batch.tensors import from_raw, windows
+from tailrace.batch.tensors import from_raw
 from tailrace.errors import InputError
 
 _LETTERS = b"0123456789abcdefghjkmnpqrstvwxyz" * 8  # a letter for each value of a random byte
@@ -24,6 +23,9 @@ _MARK = "noid7q"
 _MADE_UP_LENGTH = len(_MARK) + 20  # 100 random bits
 _MADE_UP = re.compile(rf"{_MARK}[0-9a-z]{{20}}(#[0-9]+)*")
 _HASHED_BYTES = 128
+# A rollout's ids: `s3-0` from `stream`, `g3-0` from `generate`, and `s3-0.1` for an episode's second chain.
+is_sampled = re.compile(r"[sg][0-9]+-[0-9]+([.#][0-9]+)*").fullmatch
+HINT = "Rollouts number their groups alike: give each its own range with Rollout(first_group=...)"
 
 
 class Ids(Sequence[str]):
@@ -96,10 +98,13 @@ class Ids(Sequence[str]):
         return self
 
     def _hashes(self) -> Ints:
+        """A hash of each id's first bytes, computed in numpy. Ids whose hashes agree are then compared in full.
+
+        This makes no Python strings: for 65,536 ids a join takes a tenth of a dict's time, and `checked` less still.
+        """
         starts, sizes = self.packed.offsets[:-1], self.packed.lengths
-        words = windows(
-            np.concatenate([self.packed.values.numpy(), np.zeros(_HASHED_BYTES, np.uint8)]), "<u8"
-        )
+        data = np.concatenate([self.packed.values.numpy(), np.zeros(_HASHED_BYTES, np.uint8)])
+        words = np.ndarray(len(data) - 7, "<u8", data.data, strides=(1,))  # word i is the bytes i to i + 7
         masks = np.array([256**size - 1 for size in range(9)], np.uint64)
         hashes = sizes.astype(np.uint64)
         for at in range(0, min(sizes.max(initial=0), _HASHED_BYTES), 8):
@@ -127,7 +132,7 @@ class Ids(Sequence[str]):
         """Where each of `wanted` is. Both must have the same ids, in any order."""
         if len(self) == len(wanted):
             guess = np.empty(len(self), np.int64)
-            guess[wanted._hashes().argsort()] = self._hashes().argsort()
+            guess[Ids._hashes(wanted).argsort()] = self._hashes().argsort()
             if take_rows(self.packed, guess).equals(wanted.packed):
                 return guess
         rows = dict(zip(self, range(len(self)), strict=True))
@@ -150,17 +155,16 @@ class Ids(Sequence[str]):
         if isinstance(key, slice):
             return Ids(self.packed[key])
         if not is_one_index(key):
-            raise InputError(
-                f"ids take a row number or a slice, not {reprlib.repr(key)}: use batch[rows].ids"
-            )
+            shown = reprlib.repr(key)
+            raise InputError(f"ids take a row number or a slice, not {shown}: use batch[rows].ids")
         return bytes(self.packed[key].numpy()).decode()
 
     def __iter__(self) -> Iterator[str]:
         data = self.packed.values.numpy().tobytes()
         return (data[start:stop].decode() for start, stop in pairwise(self.packed.offsets.tolist()))
 
-    def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
-        return list(self).index(value, start, len(self) if stop is None else stop)
+    def index(self, value: object, start: int = 0, stop: int | None = None) -> int:
+        return list[object](self).index(value, start, len(self) if stop is None else stop)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Ids):
@@ -170,5 +174,5 @@ class Ids(Sequence[str]):
     def __repr__(self) -> str:
         return f"Ids([{some(self)}])"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Ids, (self.packed,)

@@ -1,22 +1,27 @@
 """Row numbers, lengths and offsets: read from whatever a user holds, checked, and kept as int64 arrays."""
 
 import reprlib
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from tailrace.errors import InputError
 
 Ints = NDArray[np.int64]
+Integers = Sequence[int | np.generic] | np.ndarray | Tensor  # as users hold them; a mask too
 
 
-def as_ints(name: str, value: Any) -> Ints:
-    return _checked_ints(name, _as_array(name, value), value)
+def as_ints(name: str, value: object) -> Ints:
+    """A copy of the argument `name`, which must be a flat sequence of integers."""
+    array = _as_array(value)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise InputError(f"{name} must be a sequence of integers, not {reprlib.repr(value)}")
+    return array.astype(np.int64)
 
 
-def as_offsets(name: str, lengths: Any, total: int) -> Ints:
+def as_offsets(name: str, lengths: object, total: int) -> Ints:
     """The offsets of `lengths`, which must add up to `total`."""
     lengths = as_ints(name, lengths)
     if (lengths < 0).any():
@@ -27,23 +32,25 @@ def as_offsets(name: str, lengths: Any, total: int) -> Ints:
     return offsets
 
 
-def as_rows(indices: Any, count: int) -> Ints:
+def as_rows(indices: object, count: int) -> Ints:
     """Row numbers from indices, which may count from the end, or from a mask or a slice."""
     if isinstance(indices, slice):
         return np.arange(*indices.indices(count), dtype=np.int64)
-    array = _as_array("indices", indices)
+    array = _as_array(indices)
     if array.dtype == bool and array.ndim == 1:
         if len(array) != count:
             raise InputError(f"a mask of {len(array)} entries cannot select from {count} rows")
         return np.flatnonzero(array)
-    rows = _checked_ints("indices", array, indices)
+    rows = as_ints(
+        "indices", array if array.dtype.kind in "iu" else indices
+    )  # a message shows what was given
     for extreme in (array.min(), array.max()) if len(rows) else ():
         as_row(extreme, count)
     rows[rows < 0] += count
     return rows
 
 
-def as_row(index: Any, count: int) -> int:
+def as_row(index: object, count: int) -> int:
     row = index.item() if hasattr(index, "item") else index
     if isinstance(row, bool):  # as from `batch[batch["source"] == "math"]`, since a list compares as a whole
         raise InputError(f"{row} is neither a row number nor a mask, which has a bool for each row")
@@ -54,15 +61,8 @@ def as_row(index: Any, count: int) -> int:
     return row % count
 
 
-def is_one_index(key: Any) -> bool:
+def is_one_index(key: object) -> bool:
     return isinstance(key, int) or getattr(key, "ndim", None) == 0
-
-
-def sorting(rows: Ints, count: int) -> Ints:
-    """`argsort` of distinct row numbers below `count`, in linear time."""
-    places = np.full(count, -1, np.int64)
-    places[rows] = np.arange(len(rows))
-    return places[places >= 0]
 
 
 def has_repeats(numbers: Ints) -> bool:
@@ -77,19 +77,13 @@ def offsets_of(lengths: Ints) -> Ints:
 
 
 def spread(starts: Ints, lengths: Ints) -> Ints:
-    """Every position of the spans that begin at `starts`."""
+    """Every position of the spans: starts [10, 20] and lengths [2, 3] give [10, 11, 20, 21, 22]."""
     offsets = offsets_of(lengths)
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
 
 
-def _checked_ints(name: str, array: NDArray[Any], given: Any) -> Ints:
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise InputError(f"{name} must be a sequence of integers, not {reprlib.repr(given)}")
-    return array.astype(np.int64)
-
-
-def _as_array(name: str, value: Any) -> NDArray[Any]:
+def _as_array(value: object) -> np.ndarray:
     try:
-        return value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
+        return value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
     except (TypeError, ValueError):
-        raise InputError(f"{name} must be a sequence of integers, not {reprlib.repr(value)}") from None
+        return np.asarray(None)  # has no dimension, so `as_ints` refuses it

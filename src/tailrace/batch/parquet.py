@@ -2,7 +2,7 @@
 
 import datetime
 import math
-from typing import Any, BinaryIO, Literal
+from typing import BinaryIO, Literal
 
 import msgspec
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tailrace.batch import cells, formats, tensors
-from tailrace.batch.columns import Column, Parts, concat, nbytes
+from tailrace.batch.columns import Cell, Column, Parts, concat, nbytes
 from tailrace.batch.ids import Ids
 from tailrace.batch.indices import Ints, offsets_of
 from tailrace.batch.ragged import Ragged
@@ -27,8 +27,9 @@ _TIMES = {
     datetime.time: pa.time64("us"),
     datetime.timedelta: pa.duration("us"),
 }
+_LISTS = (pa.ListArray, pa.LargeListArray)
 _NATIVE_DEPTH = 8
-# These are widened and narrowed as bits, since a cast would change a NaN's.
+# A bfloat16 is the upper half of a float32. Such dtypes are widened by a shift, since a cast changes a NaN's bits.
 _UPPER_HALF_OF = {torch.bfloat16: torch.float32, torch.float8_e5m2: torch.float16}
 
 
@@ -41,7 +42,7 @@ class _Column(msgspec.Struct, omit_defaults=True):
 
 class _Metadata(formats.Versioned):
     columns: list[_Column]  # in the order of the table's columns after `id`
-    info: Any
+    info: cells.Json
 
 
 def write(parts: Parts, file: BinaryIO) -> None:
@@ -58,8 +59,8 @@ def write(parts: Parts, file: BinaryIO) -> None:
     with cells.writing("info"):
         metadata = _Metadata(formats.VERSION, described, cells.Writer().cell(parts.info))
     table = pa.table(arrays, metadata={_KEY: msgspec.json.encode(metadata)})
-    # Room for every distinct cell, so that a large one that rows share is written once. With more, columns
-    # of floats would be hashed to their end.
+    # Parquet's dictionary gets room for every distinct cell, so that a large one that rows share is written once.
+    # It gets no more, since the writer hashes a column of floats until the dictionary is full.
     dictionary = 2 * nbytes([column for column in parts.columns.values() if isinstance(column, list)])
     pq.write_table(
         table,
@@ -93,7 +94,7 @@ def read(file: BinaryIO, what: str) -> Parts:
         return formats.check_rows(Parts(columns, ids, cells.Reader().cell(metadata.info)))
 
 
-def _to_array(name: str, column: Column) -> tuple[Any, _Column]:
+def _to_array(name: str, column: Column) -> tuple[pa.Array, _Column]:
     if isinstance(column, list):
         try:
             return pa.array(column, _native_type(column, 0)), _Column(name, "cells")
@@ -114,47 +115,44 @@ def _to_array(name: str, column: Column) -> tuple[Any, _Column]:
     return array, description
 
 
-def _from_array(column: _Column, chunks: Any) -> Column:
+def _from_array(column: _Column, chunks: pa.ChunkedArray) -> Column:
     if column.kind in ("cells", "json"):
-        known: dict[Any, Any] = {}
+        known: dict[str | bytes, str | bytes] = {}
         values = [_share(value, known) for chunk in chunks.chunks for value in chunk.to_pylist()]
         if column.kind == "cells":
             return values
-        # Only large cells are the same object here, so small equal ones stay apart.
+        # Rows share a decoded cell only where `_share` merged their texts, so small equal cells stay apart.
         texts = {id(text): text for text in values}
         decoded = {key: cells.Reader().cell(msgspec.json.decode(text)) for key, text in texts.items()}
         return [decoded[id(text)] for text in values]
     return concat([_from_lists(column, chunk) for chunk in chunks.chunks or [chunks.combine_chunks()]])
 
 
-def _from_lists(column: _Column, array: Any) -> Column:
+def _from_lists(column: _Column, array: pa.Array) -> Column:
     levels = []
     count = len(array)
     for _ in range(("tensor", "ragged", "sequences").index(column.kind)):
-        if not _is_list(array) or array.null_count:
+        if not isinstance(array, _LISTS) or array.null_count:
             raise FormatError(f"column {column.name!r} does not hold a list in every row")
         levels.append(np.diff(array.offsets.to_numpy()))
         array = array.flatten()
         count = len(array)
-    while _is_list(array):
+    while isinstance(array, _LISTS):
         array = array.flatten()
     if array.null_count:
         raise FormatError(f"column {column.name!r} has missing values")
     shape = [count, *cells.as_shape(column.shape)]
-    result: Column = _from_numbers(array.to_numpy(zero_copy_only=False), cells.as_dtype(column.dtype), shape)
+    result: Tensor | Ragged
+    result = _from_numbers(array.to_numpy(zero_copy_only=False), cells.as_dtype(column.dtype), shape)
     for lengths in reversed(levels):
         result = Ragged.from_lengths(result, lengths)
     return result
 
 
-def _nest(array: Any, offsets: Ints) -> Any:
+def _nest(array: pa.Array, offsets: Ints) -> pa.Array:
     if offsets[-1] < 2**31:
         return pa.ListArray.from_arrays(offsets.astype(np.int32), array)
     return pa.LargeListArray.from_arrays(offsets, array)
-
-
-def _is_list(array: Any) -> bool:
-    return isinstance(array, pa.ListArray | pa.LargeListArray)
 
 
 def _stored_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -168,7 +166,7 @@ def _stored_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if tensors.has_nan(dtype) else torch.uint8
 
 
-def _to_numbers(tensor: Tensor) -> np.ndarray[Any, Any]:
+def _to_numbers(tensor: Tensor) -> np.ndarray:
     if tensor.is_meta:
         raise InputError("a tensor on the meta device has no data")
     stored = _stored_dtype(tensor.dtype)
@@ -182,7 +180,7 @@ def _to_numbers(tensor: Tensor) -> np.ndarray[Any, Any]:
     return tensors.to_raw(tensor).view(tensors.dtype_name(stored)).reshape([*tensor.shape, *parts])
 
 
-def _from_numbers(numbers: np.ndarray[Any, Any], dtype: torch.dtype, shape: list[int]) -> Tensor:
+def _from_numbers(numbers: np.ndarray, dtype: torch.dtype, shape: list[int]) -> Tensor:
     stored = _stored_dtype(dtype)
     if numbers.dtype != tensors.dtype_name(stored):
         raise FormatError(f"{dtype} is stored as {stored}, not as {numbers.dtype}")
@@ -199,7 +197,8 @@ class _NotNative(Exception):
     """Arrow would not give these cells back exactly."""
 
 
-def _native_type(values: list[Any], depth: int) -> Any:
+def _native_type(values: list[Cell], depth: int) -> pa.DataType:
+    """The Arrow type that gives these cells back exactly. Raises `_NotNative` if there is none."""
     values = [value for value in values if value is not None]
     kinds = set(map(type, values))
     if not kinds:
@@ -219,13 +218,13 @@ def _native_type(values: list[Any], depth: int) -> Any:
     return pa.struct([(key, _native_type([value[key] for value in values], depth + 1)) for key in keys])
 
 
-def _is_plain_time(value: Any) -> bool:
+def _is_plain_time(value: object) -> bool:
     if isinstance(value, datetime.timedelta):
         return abs(value // value.resolution) < 2**63
     return not getattr(value, "tzinfo", None) and not getattr(value, "fold", 0)
 
 
-def _share(value: Any, known: dict[Any, Any]) -> Any:
+def _share(value: Cell, known: dict[str | bytes, str | bytes]) -> Cell:
     """Hold equal large strings and bytes once, as they were before Arrow gave each row its own."""
     if isinstance(value, str | bytes):
         return known.setdefault(value, value) if len(value) >= cells.LARGE else value

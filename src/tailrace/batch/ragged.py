@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace._checks import whole_number
+from tailrace._checks import one_of, whole_number
 from tailrace.batch import tensors
 from tailrace.batch.indices import (
+    Integers,
     Ints,
     as_ints,
     as_offsets,
@@ -23,11 +24,16 @@ from tailrace.batch.indices import (
     offsets_of,
     spread,
 )
+from tailrace.batch.tensors import Dense
 from tailrace.errors import InputError
 
 
 class Ragged:
-    """Row i is `values[offsets[i] : offsets[i + 1]]`.
+    """Rows of different lengths, without padding: row i is `values[offsets[i] : offsets[i + 1]]`.
+
+    >>> tokens = Ragged(torch.tensor([10, 11, 12, 20, 21]), [0, 3, 5])
+    >>> tokens[1], tokens[:, 1:].tolist(), tokens.sum()
+    (tensor([20, 21]), [[11, 12], [21]], tensor([33, 41]))
 
     Where the constructor's `values` is itself a Ragged, the offsets count its rows, and each new row is a
     list of sequences. `values`, `offsets` and `lengths` count elements all the same.
@@ -36,23 +42,21 @@ class Ragged:
     __slots__ = ("_inner", "_offsets", "_values")
     _values: Tensor
     _offsets: Ints  # starts at 0 and ends at len(_values)
-    _inner: "Ragged | None"  # the lengths of each row's sequences, where rows are lists of sequences
+    _inner: "Ragged | None"  # for rows that are lists, like [[1, 2], [3]]: their sequences' lengths, [2, 1]
 
-    def __init__(self, values: Any, offsets: Any) -> None:
+    def __init__(self, values: "Dense | Ragged", offsets: Integers) -> None:
         values = values if isinstance(values, Ragged) else tensors.as_tensor("values", values)
-        offsets = as_ints("offsets", offsets)
-        rising = len(offsets) and offsets[0] == 0 and (offsets[1:] >= offsets[:-1]).all()
-        if not rising or offsets[-1] != len(values):
-            raise InputError(
-                f"offsets must rise from 0 to {len(values)}, not {reprlib.repr(offsets.tolist())}"
-            )
-        inner = None
+        edges = as_ints("offsets", offsets)
+        rising = len(edges) and edges[0] == 0 and (edges[1:] >= edges[:-1]).all()
+        if not rising or edges[-1] != len(values):
+            raise InputError(f"offsets must rise from 0 to {len(values)}, not {reprlib.repr(edges.tolist())}")
+        self._inner = None
         if isinstance(values, Ragged):
             need_flat("grouping rows into lists", values)
-            inner = self._new(torch.from_numpy(values.lengths), offsets)
-            values, offsets = values.values, values.offsets[offsets]
-        offsets.setflags(write=False)
-        self._values, self._offsets, self._inner = values, offsets, inner
+            self._inner = self._new(torch.from_numpy(values.lengths), edges)
+            edges, values = values.offsets[edges], values.values
+        edges.setflags(write=False)
+        self._values, self._offsets = values, edges
 
     @staticmethod
     def _new(values: Tensor, offsets: Ints, inner: "Ragged | None" = None) -> "Ragged":
@@ -63,30 +67,28 @@ class Ragged:
         return ragged
 
     @staticmethod
-    def from_lengths(values: Any, lengths: Any) -> "Ragged":
+    def from_lengths(values: "Dense | Ragged", lengths: Integers) -> "Ragged":
+        """Rows of these lengths over `values`, without a copy."""
         values = values if isinstance(values, Ragged) else tensors.as_tensor("values", values)
         return Ragged(values, as_offsets("lengths", lengths, len(values)))
 
     @staticmethod
-    def from_list(rows: Iterable[Any], *, dtype: torch.dtype | None = None) -> "Ragged":
+    def from_list(rows: Iterable[Sequence[object] | Dense], *, dtype: torch.dtype | None = None) -> "Ragged":
         """Pack rows that are each a tensor, an array or a list of numbers, or each a list of those."""
         rows = list(rows)
-        if not any(isinstance(row, list | tuple) and row and _is_sequence(row[0]) for row in rows):
-            return Ragged.from_lengths(_pack(rows, dtype), [len(row) for row in rows])
+        if not any(isinstance(row, list | tuple) and row and tensors.is_sequence(row[0]) for row in rows):
+            return _pack(rows, dtype)
         if not all(isinstance(row, list | tuple) for row in rows):
             raise InputError("either every row is a list of sequences, or none is")
-        sequences = list(chain.from_iterable(rows))
-        flat = Ragged.from_lengths(_pack(sequences, dtype), [len(sequence) for sequence in sequences])
-        return Ragged.from_lengths(flat, [len(row) for row in rows])
+        sequences = _pack(list(chain.from_iterable(rows)), dtype)
+        return Ragged.from_lengths(sequences, [len(row) for row in rows])
 
     @staticmethod
-    def from_padded(padded: Any, mask: Any) -> "Ragged":
+    def from_padded(padded: Dense, mask: Dense) -> "Ragged":
         """Keep the entries of `padded[row, position]` where `mask` is true, whichever side is padded."""
         padded, mask = tensors.as_tensor("padded", padded), tensors.as_tensor("mask", mask)
         if mask.ndim != 2 or mask.shape != padded.shape[:2]:
-            raise InputError(
-                f"a mask of shape {list(mask.shape)} does not fit the shape {list(padded.shape)}"
-            )
+            raise InputError(f"a mask of shape {[*mask.shape]} does not fit the shape {[*padded.shape]}")
         keep = mask.bool().numpy(force=True)
         values = tensors.take(padded.flatten(0, 1), np.flatnonzero(keep))
         return Ragged._new(values, offsets_of(keep.sum(axis=1)))
@@ -106,14 +108,17 @@ class Ragged:
 
     @property
     def values(self) -> Tensor:
+        """The elements of all rows, one row after another."""
         return self._values
 
     @property
     def offsets(self) -> Ints:
+        """Where each row starts in `values`, and where the last ends. Read-only."""
         return self._offsets
 
     @property
     def lengths(self) -> Ints:
+        """How many elements each row has."""
         return self._offsets[1:] - self._offsets[:-1]
 
     @property
@@ -124,9 +129,8 @@ class Ragged:
     @property
     def sequences(self) -> "Ragged":
         """The same values with a row for each sequence."""
-        return (
-            self if self._inner is None else self._new(self._values, offsets_of(self._inner.values.numpy()))
-        )
+        inner = self._inner
+        return self if inner is None else self._new(self._values, offsets_of(inner.values.numpy()))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -138,6 +142,7 @@ class Ragged:
 
     @property
     def nbytes(self) -> int:
+        """The memory that values and offsets hold."""
         return self._values.nbytes + self._offsets.nbytes + (0 if self._inner is None else self._inner.nbytes)
 
     def __len__(self) -> int:
@@ -147,10 +152,10 @@ class Ragged:
         return (self[row] for row in range(len(self)))
 
     @overload
-    def __getitem__(self, key: int) -> Any: ...
+    def __getitem__(self, key: int) -> Any: ...  # a tensor, or a list of tensors
     @overload
-    def __getitem__(self, key: slice | Sequence[Any] | Tensor | np.ndarray[Any, Any]) -> "Ragged": ...
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: slice | tuple[slice, slice] | Integers) -> "Ragged": ...
+    def __getitem__(self, key: int | slice | tuple[slice, slice] | Integers) -> object:
         """A row, a view of a run of rows, a copy of any other rows, or with `[:, a:b]` a part of each row."""
         if is_one_index(key):
             row = as_row(key, len(self))
@@ -158,18 +163,20 @@ class Ragged:
             return values if self._inner is None else list(values.split_with_sizes(self._inner[row].tolist()))
         if isinstance(key, slice) and key.step in (None, 1):
             start, stop, _ = key.indices(len(self))
-            return self._slice(start, max(start, stop))
+            offsets = self._offsets[start : max(start, stop) + 1]
+            inner = None if self._inner is None else self._inner[key]
+            return self._new(self._values[offsets[0] : offsets[-1]], offsets - offsets[0], inner)
         if isinstance(key, tuple):
             if len(key) != 2 or not isinstance(key[0], slice) or not isinstance(key[1], slice) or key[1].step:
                 raise InputError(f"two indices must be slices, as in [:, 1:-1], not {key!r}")
             return self[key[0]]._trim(key[1].start, key[1].stop)
-        return self.take(key)
+        return take_rows(self, as_rows(key, len(self)))
 
-    def take(self, indices: Any) -> "Ragged":
+    def take(self, indices: Integers | slice) -> "Ragged":
         """A copy of the rows that `indices`, or a mask, selects."""
         return take_rows(self, as_rows(indices, len(self)))
 
-    def split(self, sizes: Any) -> list["Ragged"]:
+    def split(self, sizes: Integers) -> list["Ragged"]:
         """Views of consecutive runs of rows, `sizes[i]` in each."""
         return split_at(self, as_offsets("sizes", sizes, len(self)))
 
@@ -180,7 +187,7 @@ class Ragged:
         if any(len(part) != len(self) for part in others):
             raise InputError(f"joined Raggeds must have as many rows, not {[len(part) for part in parts]}")
         mixed = take_rows(stacked, np.arange(len(stacked)).reshape(len(parts), len(self)).T.ravel())
-        return mixed._merge(len(parts))
+        return _merge_rows(mixed, len(parts))
 
     def sum(self) -> Tensor:
         """Each row's sum, with its gradient. Flags and integers give int64, and an empty row gives 0."""
@@ -195,20 +202,15 @@ class Ragged:
         return means if sums.dtype == torch.int64 else means.to(self.dtype)
 
     def _sums(self) -> Tensor:
-        """In a wide dtype: one by one in bfloat16, ones would add up to 256 at most."""
-        wide = torch.float32 if self.device.type == "mps" else torch.float64
-        dtype = (
-            torch.complex128
-            if self.dtype.is_complex
-            else wide
-            if self.dtype.is_floating_point
-            else torch.int64
-        )
+        """Each row's sum in a wide dtype: added one by one in bfloat16, ones would reach 256 at most."""
+        dtype = torch.complex128 if self.dtype.is_complex else torch.int64
+        if self.dtype.is_floating_point:
+            dtype = torch.float32 if self.device.type == "mps" else torch.float64
         rows = torch.from_numpy(np.repeat(np.arange(len(self)), self.lengths)).to(self.device)
         sums = self._values.new_zeros(len(self), *self._values.shape[1:], dtype=dtype)
         return sums.index_add(0, rows, self._values.to(dtype))
 
-    def with_values(self, values: Any) -> "Ragged":
+    def with_values(self, values: Dense) -> "Ragged":
         """The same rows over other values, such as a model's output for each token."""
         values = tensors.as_tensor("values", values)
         if len(values) != len(self._values):
@@ -224,13 +226,12 @@ class Ragged:
     ) -> tuple[Tensor, Tensor]:
         """A tensor [rows, length, ...] padded with `value` on `side`, and the mask of what is real."""
         need_flat("to_padded", self)
-        if side not in ("left", "right"):
-            raise InputError(f"side must be 'left' or 'right', not {side!r}")
+        one_of("side", side, ("left", "right"))
         lengths = self.lengths
         longest = int(lengths.max(initial=0))
         length = longest if length is None else whole_number("length", length, longest)
         starts = np.arange(len(self)) * length + (length - lengths if side == "left" else 0)
-        # Each place reads its own value, or the padding, which follows the values.
+        # One `take` fills the result: a real place points to its value, any other to a row of padding after them.
         places = np.full(len(self) * length, len(self._values))
         places[spread(starts, lengths)] = np.arange(len(self._values))
         padded = tensors.take(tensors.concat([self._values, tensors.padding(self._values, value)]), places)
@@ -260,23 +261,15 @@ class Ragged:
     def __copy__(self) -> "Ragged":
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Ragged._new, (tensors.Pickled(self._values), self._offsets, self._inner)
 
-    def _slice(self, start: int, stop: int) -> "Ragged":
-        offsets = self._offsets[start : stop + 1]
-        inner = None if self._inner is None else self._inner._slice(start, stop)
-        return self._new(self._values[offsets[0] : offsets[-1]], offsets - offsets[0], inner)
-
-    def _merge(self, count: int) -> "Ragged":
-        inner = None if self._inner is None else self._inner._merge(count)
-        return self._new(self._values, self._offsets[::count].copy(), inner)
-
-    def _trim(self, start: Any, stop: Any) -> "Ragged":
+    def _trim(self, start: object, stop: object) -> "Ragged":
+        """`row[start:stop]` of each row. A bound is None, a number, or a number for each row."""
         need_flat("slicing within rows", self)
         lengths = self.lengths
 
-        def resolve(bound: Any) -> Ints:
+        def resolve(bound: object) -> Ints:
             bounds = as_ints("a slice's bounds", [bound] * len(self) if is_one_index(bound) else bound)
             if len(bounds) != len(self):
                 raise InputError(f"a slice has {len(bounds)} bounds for {len(self)} rows")
@@ -333,32 +326,11 @@ def summary(ragged: Ragged) -> str:
     return text
 
 
-def _is_sequence(value: Any) -> bool:
-    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+def _pack(sequences: Sequence[Any], dtype: torch.dtype | None) -> Ragged:
+    return Ragged.from_lengths(tensors.pack(sequences, dtype), [len(sequence) for sequence in sequences])
 
 
-def _pack(sequences: list[Any], dtype: torch.dtype | None) -> Tensor:
-    for sequence in sequences:
-        if not _is_sequence(sequence):
-            raise InputError(f"a row must be a tensor, an array or a list, not {reprlib.repr(sequence)}")
-    plain = (list, tuple, range)
-    if all(isinstance(sequence, plain) for sequence in sequences):
-        return _from_numbers(list(chain.from_iterable(sequences)), dtype)
-    parts = [
-        _from_numbers(sequence, dtype)
-        if isinstance(sequence, plain)
-        else tensors.as_tensor("a row", sequence)
-        for sequence in sequences
-        if len(sequence) or not isinstance(sequence, plain)  # an empty list has no dtype to disagree with
-    ]
-    return tensors.concat(parts if dtype is None else [part.to(dtype) for part in parts])
-
-
-def _from_numbers(numbers: Sequence[Any], dtype: torch.dtype | None) -> Tensor:
-    try:
-        values = torch.tensor(numbers, dtype=dtype or (None if numbers else torch.int64))
-    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        raise InputError(f"rows must hold numbers, not {reprlib.repr(numbers)}: {error}") from None
-    if values.ndim != 1:
-        raise InputError(f"a sequence with trailing dimensions must be a tensor, not {reprlib.repr(numbers)}")
-    return values
+def _merge_rows(ragged: Ragged, count: int) -> Ragged:
+    """Every `count` consecutive rows as one."""
+    inner = None if ragged._inner is None else _merge_rows(ragged._inner, count)
+    return Ragged._new(ragged.values, ragged.offsets[::count].copy(), inner)

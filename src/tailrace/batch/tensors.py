@@ -8,8 +8,8 @@ import math
 import reprlib
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,12 +20,14 @@ from tailrace.batch.indices import Ints, spread
 from tailrace.errors import InputError
 
 Bytes = NDArray[np.uint8]
+Dense = Tensor | np.ndarray
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FEW_SPANS = 64  # up to here, a Python step for each span costs less than a call to Arrow
+_POOLED_BYTES = 16 << 20  # from here, malloc maps fresh pages each time, while Arrow's pool reuses its own
 
 
-def as_tensor(what: str, value: Any) -> Tensor:
+def as_tensor(what: str, value: object) -> Tensor:
     """`value` as a dense tensor of at least one dimension. An array shares its memory where it can."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         value = torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "W", "A"]))
@@ -36,6 +38,36 @@ def as_tensor(what: str, value: Any) -> Tensor:
     if value.ndim == 0:
         raise InputError(f"{what} must have at least one dimension, not be the scalar {value!r}")
     return value
+
+
+def is_sequence(value: object) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+def pack(sequences: Sequence[Sequence[object] | Dense], dtype: torch.dtype | None) -> Tensor:
+    """One tensor with the values of all `sequences`: tensors, arrays or lists of numbers."""
+    for sequence in sequences:
+        if not is_sequence(sequence):
+            raise InputError(f"a row must be a tensor, an array or a list, not {reprlib.repr(sequence)}")
+    plain = (list, tuple, range)
+    if all(isinstance(sequence, plain) for sequence in sequences):
+        return _from_numbers(list(chain.from_iterable(sequences)), dtype)
+    parts = [
+        _from_numbers(sequence, dtype) if isinstance(sequence, plain) else as_tensor("a row", sequence)
+        for sequence in sequences
+        if len(sequence) or not isinstance(sequence, plain)  # an empty list has no dtype to disagree with
+    ]
+    return concat(parts if dtype is None else [part.to(dtype) for part in parts])
+
+
+def _from_numbers(numbers: Sequence[object], dtype: torch.dtype | None) -> Tensor:
+    try:
+        values = torch.tensor(numbers, dtype=dtype or (None if numbers else torch.int64))
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise InputError(f"rows must hold numbers, not {reprlib.repr(numbers)}: {error}") from None
+    if values.ndim != 1:
+        raise InputError(f"a sequence with trailing dimensions must be a tensor, not {reprlib.repr(numbers)}")
+    return values
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -105,9 +137,8 @@ def padding(like: Tensor, value: float) -> Tensor:
     """One row of `value`."""
     shape = (1, *like.shape[1:])
     if value == 0:  # torch cannot fill its rarer dtypes, but their bits can be zero
-        return from_raw(np.zeros(math.prod(shape) * like.itemsize, np.uint8), like.dtype, shape).to(
-            like.device
-        )
+        zeros = np.zeros(math.prod(shape) * like.itemsize, np.uint8)
+        return from_raw(zeros, like.dtype, shape).to(like.device)
     with suppress(RuntimeError, TypeError, OverflowError):
         scalar = torch.full((), value, dtype=like.dtype, device="cpu")
         if not is_integral(like.dtype) or scalar.item() == value:
@@ -125,7 +156,12 @@ def concat(tensors: Sequence[Tensor]) -> Tensor:
     if not first.is_cpu:
         return torch.cat([bits(tensor) for tensor in tensors]).view(first.dtype)
     shape = (sum(tensor.shape[0] for tensor in tensors), *first.shape[1:])
-    return from_raw(np.concatenate([to_raw(tensor) for tensor in tensors]), first.dtype, shape)
+    out = None
+    if (size := math.prod(shape) * first.itemsize) >= _POOLED_BYTES:
+        import pyarrow as pa  # slow to load, and many processes never need it
+
+        out = np.frombuffer(pa.allocate_buffer(size), np.uint8)
+    return from_raw(np.concatenate([to_raw(tensor) for tensor in tensors], out=out), first.dtype, shape)
 
 
 def take(tensor: Tensor, rows: Ints) -> Tensor:
@@ -150,6 +186,7 @@ def _moves_as_bytes(tensor: Tensor) -> bool:
 
 
 def gather_bytes(source: Bytes, edges: Ints, spans: Ints, width: int) -> Bytes:
+    """`take_spans` of raw bytes, in which an element is `width` bytes long."""
     if len(spans) <= _FEW_SPANS:
         bounds = zip((edges[spans] * width).tolist(), (edges[spans + 1] * width).tolist(), strict=True)
         return np.concatenate([source[:0], *(source[start:stop] for start, stop in bounds)])
@@ -163,25 +200,15 @@ def gather_bytes(source: Bytes, edges: Ints, spans: Ints, width: int) -> Bytes:
     return np.frombuffer(taken.buffers()[2], np.uint8, size) if size else np.empty(0, np.uint8)
 
 
-def windows(raw: Bytes, dtype: str) -> NDArray[Any]:
-    """A view whose item i is made of the bytes from i on."""
-    item = np.dtype(dtype)
-    return np.ndarray((len(raw) - item.itemsize + 1,), item, raw.data, 0, (1,))
-
-
 class Pickled:
     """Unpickles as the tensor. Only its own elements travel, and with protocol 5 out of band."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (
-            to_raw(self.tensor),
-            self.tensor.dtype,
-            tuple(self.tensor.shape),
-            self.tensor.device,
-        )
+    def __reduce__(self) -> tuple[object, ...]:
+        tensor = self.tensor
+        return _unpickle, (to_raw(tensor), tensor.dtype, tuple(tensor.shape), tensor.device)
 
 
 def _unpickle(raw: Bytes, dtype: torch.dtype, shape: Sequence[int], device: torch.device) -> Tensor:

@@ -182,7 +182,7 @@ class SequenceSample:
         return selected[0]._with_rows(Batch.concat(sample._batch() for sample in selected))
 
     def split_with_spec(self, spec: SequenceSplitSpec) -> list["SequenceSample"]:
-        return [self._with_rows(part) for part in self._batch().split(spec.sizes)]
+        return [self._with_rows(part) for part in self._batch().split(spec.sizes or [])]
 
     def unpack(self) -> list["SequenceSample"]:
         return self.split_with_spec(SequenceSplitSpec(sizes=[1] * self.bs))
