@@ -1,17 +1,26 @@
 """`tailrace prompts`: how a file is read, without a model."""
 
 import json
+import re
+import sys
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from tailrace.cli import terminal
+from tailrace.errors import InputError
 from tailrace.prompts.cells import prompt_of
-from tailrace.prompts.encoding import Encoder
 from tailrace.prompts.reader import Prompts, open_table
+from tailrace.prompts.tokenizing import Encoder
 
 SHOWN, CHECKED = 5, 500  # rows
 WIDTH = 300  # characters of a cell
+
+
+def _with_line_breaks(text: str | None) -> str | None:
+    r"""A shell passes `\n` on as two characters. Before a small letter they are LaTeX, as in `\neq`."""
+    return text and re.sub(r"(?<!\\)\\n(?![a-z])", "\n", text)
+
 
 # `rollout` takes these too.
 Sources = Annotated[
@@ -21,6 +30,18 @@ Sources = Annotated[
 PromptColumn = Annotated[str | None, Option(help="The column that holds the prompt.")]
 Layout = Annotated[str | None, Option(help="parquet, json, csv or text. Else by the file's name and start.")]
 Encoding = Annotated[str | None, Option(help="Of text that is not UTF-8 or UTF-16, such as cp1252.")]
+System = Annotated[str | None, Option(help="A system message for every prompt.")]
+PromptFormat = Annotated[
+    str | None,
+    Option(help=r"The prompt as text around columns: '{context}\n{question}'.", callback=_with_line_breaks),
+]
+Prefill = Annotated[
+    str | None,
+    Option(help="Text with which every response begins, such as '<think>'.", callback=_with_line_breaks),
+]
+TemplateKwargs = Annotated[
+    str | None, Option(metavar="JSON", help="""For the chat template: '{"enable_thinking": false}'.""")
+]
 
 
 def prompts(
@@ -28,11 +49,13 @@ def prompts(
     prompt_column: PromptColumn = None,
     layout: Layout = None,
     encoding: Encoding = None,
+    system: System = None,
+    prompt_format: PromptFormat = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show how a prompt file is read: its layout, its rows and the first prompts."""
-    table, column = open_table(sources, prompt_column, layout, encoding)
-    rows = list(Prompts(column, table, range(table.size)[:CHECKED], Encoder()))[:SHOWN]
+    table, column = open_table(sources, prompt_column, layout, encoding, prompt_format)
+    rows = list(Prompts(column, table, range(table.size)[:CHECKED], Encoder(system=system)))[:SHOWN]
     first = [prompt_of(cells, column) for cells in rows]
     if as_json:
         about = {
@@ -53,6 +76,24 @@ def prompts(
         else:
             _show([("text" if isinstance(prompt, str) else "token ids", prompt)])
         _show([(f"[{name}]", cell) for name, cell in cells.items() if name not in (column, "prompt_ids")])
+
+
+def parse_template_kwargs(text: str | None) -> dict[str, object] | None:
+    """The value of `--template-kwargs`."""
+    try:
+        kwargs = None if text is None else json.loads(text)
+    except (ValueError, RecursionError):
+        kwargs = text
+    if not isinstance(kwargs, dict | None):
+        raise InputError(f"--template-kwargs must be a JSON object, not {text!r:.60}")
+    return kwargs
+
+
+def show_first(rows: Prompts, tokenizer: Any) -> None:
+    """The first prompt as the model will see it, on standard error."""
+    if first := next(iter(rows[:CHECKED]), None):
+        text = tokenizer.decode(first["prompt_ids"], skip_special_tokens=False)
+        print(f"The first prompt: {terminal.plain(text)}", file=sys.stderr)
 
 
 def _show(cells: list[tuple[str, Any]]) -> None:

@@ -14,11 +14,22 @@ from tailrace._checks import real_number, whole_number
 from tailrace.cli import functions, summary, terminal
 from tailrace.cli.launch import Launch, LaunchArgs, LaunchPython, launched
 from tailrace.cli.model import look_up
-from tailrace.cli.prompts import Encoding, Layout, PromptColumn, Sources
+from tailrace.cli.prompts import (
+    Encoding,
+    Layout,
+    Prefill,
+    PromptColumn,
+    PromptFormat,
+    Sources,
+    System,
+    TemplateKwargs,
+    parse_template_kwargs,
+    show_first,
+)
 from tailrace.engines import VLLM, Engine, Local, SGLang
 from tailrace.errors import InputError, RolloutError
-from tailrace.prompts.encoding import TOO_LONG, Encoder
 from tailrace.prompts.reader import Prompts, open_table
+from tailrace.prompts.tokenizing import TOO_LONG, Encoder
 from tailrace.rollout import Limits, Sampling
 from tailrace.rollout.core import policies
 from tailrace.runs import Run, RunReader
@@ -70,6 +81,10 @@ def rollout(
     prompt_column: PromptColumn = None,
     layout: Layout = None,
     encoding: Encoding = None,
+    system: System = None,
+    prompt_format: PromptFormat = None,
+    prefill: Prefill = None,
+    template_kwargs: TemplateKwargs = None,
     max_prompt_tokens: Annotated[int | None, Option(help="The longest prompt. Else what fits.")] = None,
     too_long: Annotated[str, Option(help=f"For a longer prompt, one of: {', '.join(TOO_LONG)}.")] = "error",
     chat: Annotated[bool, Option(help="Put text prompts in the model's chat template.")] = True,
@@ -115,7 +130,7 @@ def rollout(
         Local(model, dtype=dtype) for _ in range(engines or (0 if pool else 2))
     ]
     # Before the model, since the file's faults are the quickest to find.
-    table, column = open_table(sources, prompt_column, layout, encoding)
+    table, column = open_table(sources, prompt_column, layout, encoding, prompt_format)
     with redirect_stdout(sys.stderr):  # standard output is the summary's, whatever the agent prints
         function = None if agent is None else functions.load("--agent", agent, ("episode", "row"))
     known = look_up(model)
@@ -129,7 +144,13 @@ def rollout(
             min(max_new_tokens, known.context // 2) if too_long == "cut" else 1
         )
     encoder = Encoder(
-        tokenizer=known.tokenizer, chat=chat, max_prompt_tokens=max_prompt_tokens, too_long=too_long
+        tokenizer=known.tokenizer,
+        chat=chat,
+        max_prompt_tokens=max_prompt_tokens,
+        too_long=too_long,
+        system=system,
+        prefill=prefill,
+        template_kwargs=parse_template_kwargs(template_kwargs),
     )
     rows = Prompts(column, table, range(table.size)[:limit], encoder)
     check(rows, known)
@@ -157,6 +178,7 @@ def rollout(
         **acting,
     )
     with Run(out, settings=settings) as run, redirect_stdout(sys.stderr):
+        show_first(rows, known.tokenizer)
         noun = "episodes" if acting else "samples"
         failed = fill(run, source, rows, n=n, model=known, max_failed=max_failed, noun=noun)
         if not run.batches:

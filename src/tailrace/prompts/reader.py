@@ -2,7 +2,8 @@
 
 import copy
 import hashlib
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,9 +11,9 @@ from typing import Any, Literal, overload
 
 from tailrace.errors import InputError
 from tailrace.prompts.cells import prompt_of, writable
-from tailrace.prompts.encoding import Encoder
-from tailrace.prompts.tables import Table, read_table
+from tailrace.prompts.tables import Objects, Table, read_table
 from tailrace.prompts.text import SURROGATE, column_key
+from tailrace.prompts.tokenizing import Encoder
 
 PROMPT_COLUMNS = ("prompt_ids", "prompt", "messages", "question", "problem", "input")
 
@@ -104,6 +105,11 @@ def read_prompts(
     too_long: Literal["error", "skip", "cut"] = "error",
     layout: Literal["parquet", "json", "csv", "text"] | None = None,
     encoding: str | None = None,
+    system: str | None = None,
+    prompt_format: str | None = None,
+    template_kwargs: dict[str, Any] | None = None,
+    prefill: str | None = None,
+    transform: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
 ) -> Prompts:
     """Read a file, a folder, a glob or a list of paths; or a `datasets.Dataset` or a list of dicts.
 
@@ -111,17 +117,43 @@ def read_prompts(
     no template, or the text already begins with a special token. `too_long` says what becomes of a prompt that
     is over `max_prompt_tokens`, or that fills the engines' context.
     """
-    encoder = Encoder(tokenizer=tokenizer, chat=chat, max_prompt_tokens=max_prompt_tokens, too_long=too_long)
-    table, column = open_table(source, prompt_column, layout, encoding)
+    encoder = Encoder(
+        tokenizer=tokenizer,
+        chat=chat,
+        max_prompt_tokens=max_prompt_tokens,
+        too_long=too_long,
+        system=system,
+        template_kwargs=template_kwargs,
+        prefill=prefill,
+    )
+    table, column = open_table(source, prompt_column, layout, encoding, prompt_format, transform)
     return Prompts(column, table, range(table.size), encoder)
 
 
 def open_table(
-    source: Any, prompt_column: str | None, layout: str | None, encoding: str | None
+    source: Any,
+    prompt_column: str | None,
+    layout: str | None,
+    encoding: str | None,
+    prompt_format: str | None = None,
+    transform: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
 ) -> tuple[Table, str]:
     """The rows, and the column that holds their prompts."""
     names = PROMPT_COLUMNS if prompt_column is None else [column_key(prompt_column)]
+    fields = re.compile(r"\{([\w ]+)\}")
+    names = [column_key(name) for name in fields.findall(prompt_format or "")] or names
     table = read_table(source, names, layout, encoding)
+    if transform is not None:
+        table = Objects([transform(dict(table.row(row))) for row in range(table.size)])
+    if prompt_format is not None:
+
+        def formatted(cells: Mapping[str, Any]) -> dict[str, Any]:
+            return {
+                **cells,
+                "prompt": fields.sub(lambda found: str(cells.get(found[1], found[0])), prompt_format),
+            }
+
+        return Objects([formatted(table.row(row)) for row in range(table.size)]), "prompt"
     if not table.size:
         raise InputError(f"{table.name} holds no prompts")
     for name in table.columns:

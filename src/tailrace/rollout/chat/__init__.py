@@ -4,8 +4,8 @@ What the model sampled is never decoded and encoded again within a chain: the ne
 sampled ids, and the glue that the model's own template writes. Where the template would drop or rewrite any of
 that, the input is a fresh render. Nothing that a template loses goes unreported.
 
-`conversation` remembers an episode's turns, `bridge` derives the glue, `template` renders, `vocabulary` keeps text
-from becoming control tokens, `messages` and `tools` read what clients send, and `replies` what the model wrote.
+`conversation` remembers an episode's turns, `bridge` derives the glue, `template` renders, `messages` and `tools` read
+what clients send, and `replies` what the model wrote. `tailrace._vocabulary` keeps text from becoming control tokens.
 """
 
 from tailrace.rollout.chat.conversation import ChatFormat, Context, Conversation

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from tailrace._vocabulary import MARKERS, Vocabulary, unescape
 from tailrace.errors import InputError
 from tailrace.rollout.chat.bridge import Bridge, Outline
 from tailrace.rollout.chat.messages import History, Message, pair_results, read_message, role_of
 from tailrace.rollout.chat.replies import FORMATS, Parser, Reply, split_reasoning
-from tailrace.rollout.chat.template import MARKERS, Template, TemplateError
+from tailrace.rollout.chat.template import Template, TemplateError
 from tailrace.rollout.chat.tools import read_tools
-from tailrace.rollout.chat.vocabulary import Vocabulary, unescape
 
 _SET_HERE = (
     "conversation",

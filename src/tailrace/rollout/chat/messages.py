@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tailrace._vocabulary import Vocabulary, unescape
 from tailrace.errors import InputError
-from tailrace.rollout.chat.vocabulary import Vocabulary, unescape
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TEXT_PARTS = ("text", "input_text", "output_text")

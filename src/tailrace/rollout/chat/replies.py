@@ -7,10 +7,10 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from tailrace._vocabulary import unescape
 from tailrace.errors import InputError
 from tailrace.rollout.chat.messages import REASONING_KEYS, Call, read_call
 from tailrace.rollout.chat.template import CALL, CALLING, QUESTION, TOOLS, Template, TemplateError
-from tailrace.rollout.chat.vocabulary import unescape
 
 _NEEDS_TRANSFORMERS = (5, 15)
 _NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}

@@ -7,17 +7,12 @@ from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 
+from tailrace._vocabulary import MARK, Vocabulary
 from tailrace.errors import InputError
 from tailrace.rollout.chat.messages import REASONING_KEYS, Call, History, Message
 from tailrace.rollout.chat.tools import read_tools
-from tailrace.rollout.chat.vocabulary import MARK, Vocabulary
 
 REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>"))
-MARKERS = frozenset({
-    *("<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>", "<channel|>"),
-    *("<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"),
-    *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
-})  # fmt: skip
 LABEL = re.compile(f"{MARK}[a-z]+[0-9.]*{MARK}")
 
 # A small conversation, to learn a template's habits from.

@@ -15,6 +15,12 @@ ESCAPE, MARK, _START = "\ufdd0", "\ufdd1", "\ufdd2"
 _RESERVED = ESCAPE + MARK + _START
 _ESCAPED = re.compile(ESCAPE + "([0-9a-f]{4})")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# The control tokens that an assistant writes within its own message.
+MARKERS = frozenset({
+    *("<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>", "<channel|>"),
+    *("<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"),
+    *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+})  # fmt: skip
 
 
 def unescape(text: str) -> str:

@@ -18,6 +18,9 @@ class Encoder:
     chat: bool = True
     max_prompt_tokens: int | None = None
     too_long: str = "error"
+    system: str | None = None
+    template_kwargs: dict[str, Any] | None = None
+    prefill: str | None = None
 
     def __post_init__(self) -> None:
         if not (self.tokenizer is None or callable(self.tokenizer)):
@@ -53,7 +56,9 @@ class Encoder:
         if (tokenizer := self.tokenizer) is None:
             return [cut]
         words = sorted(tokenizer.get_vocab().items()), sorted(tokenizer.special_tokens_map.items())
-        return [cut, bool(self.chat), tokenizer.chat_template, words, self._tokens(_PROBE)]
+        options = [self.system, self.template_kwargs, self.prefill]
+        parts = [cut, bool(self.chat), tokenizer.chat_template, words, self._tokens(_PROBE)]
+        return parts + options * any(options)
 
     def _is_templated(self, text: str) -> bool:
         # Not all_special_tokens alone, which may lack the tokens that open a turn.
@@ -74,12 +79,19 @@ class Encoder:
             raise InputError("the prompt is chat messages, but the tokenizer has no chat template")
         else:
             try:
-                text = self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+                system = [{"role": "system", "content": self.system}] if self.system else []
+                text = self.tokenizer.apply_chat_template(
+                    system + prompt, add_generation_prompt=True, tokenize=False, **self.template_kwargs or {}
+                )
             except Exception as error:  # a template is a program, and may raise anything
                 raise InputError(f"the chat template refused the prompt: {error}") from error
             templated = True
         # A template writes the start token itself.
-        return list(self.tokenizer(text, add_special_tokens=not templated, verbose=False)["input_ids"])
+        return list(
+            self.tokenizer(text + (self.prefill or ""), add_special_tokens=not templated, verbose=False)[
+                "input_ids"
+            ]
+        )
 
     def _cut(self, messages: Any, limit: int) -> list[int]:
         """Shorten the longest messages, so that all that the template writes stays."""
