@@ -17,6 +17,5 @@ def test_a_ray_actor_takes_the_gpu_that_it_was_given(monkeypatch, visible, count
     monkeypatch.setattr(
         ray, "get_runtime_context", lambda: mock.Mock(get_accelerator_ids=lambda: {"GPU": [own]})
     )
-    monkeypatch.setattr(actors.Host, "meet", meet := mock.Mock())
-    actors.Actor().meet("127.0.0.1", 1, 0, 2, 0, True)
-    meet.assert_called_once_with("127.0.0.1", 1, 0, 2, device, True)
+    assert actors.Actor().local_rank(5, gpu=True) == device
+    assert actors.Actor().local_rank(5, gpu=False) == 0

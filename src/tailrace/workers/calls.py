@@ -1,4 +1,4 @@
-"""The driver's side of a group. Calls run one at a time, in order, so the ranks' collectives pair up."""
+"""The driver's side of a group. CallQueue run one at a time, in order, so the ranks' collectives pair up."""
 
 import contextlib
 import os
@@ -7,16 +7,19 @@ import queue
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tailrace.errors import DeadlineError, WorkerError
 from tailrace.workers.host import Failure
 
-_CAUSE_SECONDS = 1  # for a death to show, which would explain an error in a peer's collective
-_STRAGGLER_SECONDS = 3
+if TYPE_CHECKING:
+    from tailrace.workers import actors, local
+
+_CAUSE_SECONDS = 1  # after one rank raises, to see whether another has died and so broken its collective
+_STRAGGLER_SECONDS = 3  # for ranks that still run a failed call, before the next call is refused
 
 
-class Call(Future[Any]):
+class Call(Future[object]):
     """A future that says what it waited for."""
 
     def __init__(self, name: str) -> None:
@@ -30,32 +33,31 @@ class Call(Future[Any]):
             raise _forked(self)
         return super().exception(timeout)
 
-    def result(self, timeout: float | None = None) -> Any:
+    def result(self, timeout: float | None = None) -> object:
         with contextlib.suppress(TimeoutError):
             self.exception(timeout)
         if not self.done():
-            late = self.late()
-            what = f"it waits for {_ranks(late)}" if late else "it waits for its turn"
-            raise DeadlineError(f"{self.name} did not finish in {timeout} s: {what}")
+            what = _ranks(late) if (late := self.late()) else "its turn"
+            raise DeadlineError(f"{self.name} did not finish in {timeout} s: it waits for {what}")
         return super().result()
 
     def late(self) -> list[int]:
         return [rank for rank, reply in self.replies.items() if not reply.done()]
 
 
-class Calls:
-    """Owns `ranks`, those of either backend."""
+class CallQueue:
+    """Runs calls in a thread of its own, and stops `ranks` when it is closed or one of them dies."""
 
-    def __init__(self, ranks: Any) -> None:
-        self.ranks = ranks
+    def __init__(self, ranks: "local.Ranks | actors.Ranks") -> None:
+        self._ranks = ranks
         self._process = os.getpid()
-        self._queue: queue.SimpleQueue[tuple[Call, Callable[[Call], Any]] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[Call, Callable[[Call], object]] | None] = queue.SimpleQueue()
         self._lock = threading.RLock()
-        self._ended: Future[str] = Future()  # why
-        self._last = Call("")  # to have reached the ranks
+        self._ended: Future[str] = Future()  # with the reason
+        self._last = Call("")  # the last call that reached the ranks
         threading.Thread(target=self._serve, name=__name__, daemon=True).start()
 
-    def submit(self, name: str, work: Callable[[Call], Any]) -> Call:
+    def submit(self, name: str, work: Callable[[Call], object]) -> Call:
         call = Call(name)
         if os.getpid() != self._process:
             raise _forked(call)
@@ -64,35 +66,31 @@ class Calls:
             self._queue.put((call, work))
         return call
 
-    def ask(self, call: Call, messages: Mapping[int, bytes]) -> list[Any]:
+    def ask(self, call: Call, messages: Mapping[int, bytes]) -> list[object]:
         """Each rank's answer to its message, or the first failure."""
         self._check_open(call)
         self._last = last = Call(call.name)  # not `call` itself, whose error would keep the group alive
-        replies = {rank: self.ranks.ask(rank, message) for rank, message in messages.items()}
+        replies = {rank: self._ranks.ask(rank, message) for rank, message in messages.items()}
         call.replies = last.replies = replies
-        answers: dict[int, Any] = {}
-        failed: int | None = None
+        answers: dict[int, object] = {}
+        failure: WorkerError | None = None
         while waiting := {reply: rank for rank, reply in replies.items() if rank not in answers}:
-            done = self.wait(call, *waiting, timeout=None if failed is None else _CAUSE_SECONDS)
+            events: list[Future[Any]] = [*waiting, self._ended]
+            done = wait(events, _CAUSE_SECONDS if failure else None, FIRST_COMPLETED).done
+            self._check_open(call)
             if not done:
                 break
             for rank in sorted(waiting[reply] for reply in done):
                 if error := replies[rank].exception():
                     self.close(f"rank {rank} {error}")
                     raise WorkerError(f"{call.name} failed: rank {rank} {error}", rank)
-                answers[rank] = pickle.loads(replies[rank].result())
-                if failed is None and isinstance(answers[rank], Failure):
-                    failed = rank
+                answer = answers[rank] = pickle.loads(replies[rank].result())
+                if failure is None and isinstance(answer, Failure):
+                    failure = _error(call, rank, answer)
         call.replies = last.replies = {rank: reply for rank, reply in replies.items() if rank not in answers}
-        if failed is not None:
-            raise _error(call, failed, answers[failed])
+        if failure:
+            raise failure
         return [answers[rank] for rank in messages]
-
-    def wait(self, call: Call, *futures: Future[Any], timeout: float | None = None) -> set[Future[Any]]:
-        """Those that are done, once any is."""
-        done = wait([*futures, self._ended], timeout, FIRST_COMPLETED).done
-        self._check_open(call)
-        return done
 
     def close(self, why: str = "it was closed") -> None:
         if os.getpid() != self._process:  # a fork shares the sockets, and would end its parent's workers
@@ -101,7 +99,7 @@ class Calls:
             if not self._ended.done():
                 self._ended.set_result(why)
                 self._queue.put(None)
-                self.ranks.stop(gently=not self._last.replies)
+                self._ranks.stop(idle=not self._last.replies)
 
     def _check_open(self, call: Call) -> None:
         if self._ended.done():
@@ -110,9 +108,9 @@ class Calls:
     def _serve(self) -> None:
         while item := self._queue.get():
             self._run(*item)
-            del item  # it holds the group, which closes once nobody else does
+            del item  # or it would keep the group alive, which closes when its last reference goes
 
-    def _run(self, call: Call, work: Callable[[Call], Any]) -> None:
+    def _run(self, call: Call, work: Callable[[Call], object]) -> None:
         if not call.set_running_or_notify_cancel():
             return
         try:

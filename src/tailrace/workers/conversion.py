@@ -5,71 +5,76 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+from tailrace import _checks
 from tailrace.batch import Batch
 from tailrace.batch.columns import column_names, same
-from tailrace.errors import InputError
 from tailrace.store import BatchMeta
 from tailrace.workers.rows import aligned
 
-Function = Callable[..., Any]
+_T = TypeVar("_T")
+Function = Callable[..., Any]  # a user's, whose arguments and result may be anything
 Reader = Callable[[list[str] | None], Batch]  # an argument's columns, as they were when it was fetched
 
 
 @dataclass(frozen=True)
 class Arguments:
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
 
-    def find(self, kind: Any) -> list[Any]:
+    def find(self, kind: type[_T] | tuple[type[_T], ...]) -> list[_T]:
         return [value for value in (*self.args, *self.kwargs.values()) if isinstance(value, kind)]
 
-    def map(self, kind: Any, change: Function) -> "Arguments":
-        def changed(value: Any) -> Any:
+    def map(self, kind: type | tuple[type, ...], change: Function) -> "Arguments":
+        def changed(value: object) -> object:
             return change(value) if isinstance(value, kind) else value
 
         return Arguments(tuple(map(changed, self.args)), {k: changed(v) for k, v in self.kwargs.items()})
 
 
 @dataclass(frozen=True)
-class Held:
-    """An argument from a worker group, which decides later whether this rank's result is stored."""
+class Deferred:
+    """An argument from a worker group: its result is stored only once every rank has succeeded."""
 
     meta: BatchMeta
 
 
 @dataclass(frozen=True)
-class Unstored:
-    """The result for `Held` arguments."""
+class PendingWrite:
+    """What a function returns for `Deferred` arguments."""
 
-    check: Callable[[], Any]  # raises unless it has their rows
-    store: Callable[[], Any]
+    check: Callable[[], Batch]  # raises unless the result has the argument's rows
+    store: Callable[[], BatchMeta]
 
 
 def through_store(
     function: Function | None = None, /, *, columns: str | Iterable[str] | None = None, store: bool = True
-) -> Any:
+) -> Function:
     """Decorate a function of Batches, sync or async, so that it also takes and returns `BatchMeta`.
 
     Each `BatchMeta` argument arrives as a Batch of `columns`, or of all its columns. If a Batch is returned,
     its new and changed columns are stored, and the caller gets a `BatchMeta` with the `info` of both. With
     `store=False` the caller gets the Batch. Other arguments and results pass as they are.
+
+        @tr.through_store(columns=["tokens"])
+        def count(batch):
+            return tr.Batch({"count": batch["tokens"].lengths})
     """
     names = None if columns is None else column_names("columns", columns)
 
     def enter(arguments: Arguments) -> tuple[Arguments, Function]:
-        held = arguments.find(Held)
-        arguments = arguments.map(Held, lambda argument: argument.meta)
+        deferred = arguments.find(Deferred)
+        arguments = arguments.map(Deferred, lambda argument: argument.meta)
         metas = arguments.find(BatchMeta)
         readers: dict[BatchMeta, Reader] = {}
 
-        def leave(result: Any) -> Any:
+        def leave(result: object) -> object:
             if not (store and metas and isinstance(result, Batch)):
                 return result
             meta = owner(result, metas)
-            finish = functools.partial(stored, result, meta, readers[meta])
-            return Unstored(functools.partial(aligned, result, meta.ids), finish) if held else finish()
+            write = functools.partial(stored, result, meta, readers[meta])
+            return PendingWrite(functools.partial(aligned, result, meta.ids), write) if deferred else write()
 
         return fetched(arguments, names, readers=readers if store else None), leave
 
@@ -77,17 +82,16 @@ def through_store(
 
 
 def around(enter: Callable[[Arguments], tuple[Arguments, Function]], function: Function) -> Function:
-    """`enter` changes the arguments, and says what to do with the result."""
-    if not callable(function):
-        raise InputError(f"a function is needed, not {function!r}; options go by keyword")
+    """Wrap a sync or async function. `enter` gives its arguments, and a function to apply to its result."""
+    _checks.function("what is decorated", function, "a function (options go by keyword)")
 
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         given, leave = enter(Arguments(args, kwargs))
         return leave(function(*given.args, **given.kwargs))
 
     @functools.wraps(function)
-    async def call_async(*args: Any, **kwargs: Any) -> Any:
+    async def call_async(*args: object, **kwargs: object) -> object:
         given, leave = await asyncio.to_thread(enter, Arguments(args, kwargs))
         return await asyncio.to_thread(leave, await function(*given.args, **given.kwargs))
 
@@ -100,10 +104,11 @@ def fetched(
     convert: Function = lambda batch: batch,
     readers: dict[BatchMeta, Reader] | None = None,
 ) -> Arguments:
-    """Of several arguments, each gets those of the columns that it has. `readers` is filled for `stored`."""
+    """Each BatchMeta as a Batch of those of `names` that it has. `readers` is filled in, for `stored`."""
     known = {name for meta in arguments.find(BatchMeta) for name in meta.columns}
 
-    def fetch(meta: BatchMeta) -> Any:
+    def fetch(meta: BatchMeta) -> object:
+        # A name that no argument has is asked for all the same: the store may have gained it, or will object.
         own = None if names is None else [name for name in names if name in meta.columns or name not in known]
         if readers is None:
             return convert(meta.store.get(meta, columns=own))
@@ -122,9 +127,10 @@ def owner(result: Batch, metas: list[BatchMeta]) -> BatchMeta:
 
 
 def stored(result: Batch, meta: BatchMeta, reader: Reader | None = None) -> BatchMeta:
-    """Store what is new in `result` for the rows of `meta`: since `reader` was made, or else to the store."""
+    """Store the columns of `result` that differ from what `reader` fetched, or else from what is stored."""
     result = aligned(result, meta.ids)
-    # The function may have written to its own copy, and someone else to the store's, which must not be undone.
+    # Writing back an unchanged column would undo what another worker has stored meanwhile. The comparison is
+    # with a fresh read, since the function may have edited its own Batch in place.
     if old := [name for name in result.columns if name in meta.columns]:
         before = reader(old) if reader else meta.store.get(meta, columns=old)
         result = result.drop(*(name for name, column in before.items() if same(column, result[name])))

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from tailrace._checks import one_of
 from tailrace.balance import plan
 from tailrace.balance.siblings import PROMPT, Siblings, group_labels, numbered
 from tailrace.batch import Batch, Ragged, columns
@@ -16,11 +18,11 @@ from tailrace.batch.indices import Ints
 from tailrace.errors import InputError
 from tailrace.store import BatchMeta
 from tailrace.workers.conversion import Arguments, Function, through_store
-from tailrace.workers.rows import aligned, in_order
+from tailrace.workers.rows import Rows, aligned, in_order
 
-Rows = Batch | BatchMeta
+_ROWS = (Batch, BatchMeta)
 SPLITTING = ("even", "balanced")
-MARK = "_tailrace_dispatch"
+DISPATCH_ATTRIBUTE = "_tailrace_dispatch"
 
 
 @dataclass(frozen=True)
@@ -32,42 +34,42 @@ class Shard:
 
 
 class Dispatch:
+    """The options of `register` that say who gets which rows."""
+
     def __init__(
         self, mode: str, by: str | Iterable[str] | None, modes: Sequence[str], together: str | None = None
     ) -> None:
-        if mode not in modes:
-            raise InputError(f"dispatch must be one of {', '.join(map(repr, modes))}, not {mode!r}")
+        self.mode = one_of("dispatch", mode, modes)
         if by is not None and mode != "balanced":
             raise InputError(f"by={by!r} needs dispatch='balanced', not {mode!r}")
         if together is not None and (mode != "balanced" or not isinstance(together, str)):
             raise InputError(f"together={together!r} must be a column's name, and needs dispatch='balanced'")
-        self.together = together
-        self.mode, self.by = mode, counted_columns("tokens" if by is None else by)
+        self.together, self.by = together, counted_columns("tokens" if by is None else by)
 
     def split(self, arguments: Arguments, count: int) -> list[tuple[Shard, Arguments]]:
         """Every Batch and BatchMeta is split alike. Other arguments go to each shard."""
-        if not (found := arguments.find(Rows)):
+        found: list[Rows] = arguments.find(_ROWS)
+        if not found:
             raise InputError(f"dispatch={self.mode!r} needs a Batch or a BatchMeta among the arguments")
         ids = found[0].ids
-        arguments = arguments.map(Rows, lambda rows: in_order(rows, ids, "every argument that is split"))
-        if self.mode == "even":
-            indices = np.array_split(np.arange(len(ids)), count)
-        else:
-            lengths = np.sum([_lengths(arguments.find(Rows), name) for name in self.by], axis=0)
-            planner = plan if self.together is None else self._siblings(arguments.find(Rows)).plan
-            indices = [steps[0] for steps in planner(lengths, ranks=count).indices]
+        arguments = arguments.map(_ROWS, lambda rows: in_order(rows, ids, "every argument that is split"))
+        even = self.mode == "even"
+        indices = np.array_split(np.arange(len(ids)), count) if even else self._balance(arguments, count)
         return [
-            (Shard(own, ids.take(own)), arguments.map(Rows, lambda rows, own=own: rows.take(own)))
-            for own in indices
+            (Shard(own, ids.take(own)), arguments.map(_ROWS, methodcaller("take", own))) for own in indices
         ]
 
-    def _siblings(self, arguments: list[Any]) -> Siblings:
-        rows = next((rows for rows in arguments if self.together in rows.columns), arguments[0])
+    def _balance(self, arguments: Arguments, count: int) -> list[Ints]:
+        found: list[Rows] = arguments.find(_ROWS)
+        lengths = np.sum([_lengths(found, name) for name in self.by], axis=0)
+        if self.together is None:
+            return [steps[0] for steps in plan(lengths, ranks=count).indices]
+        rows = next((rows for rows in found if self.together in rows), found[0])
         if isinstance(rows, BatchMeta) and self.together in rows:
-            rows = rows.store.get(rows, columns=[str(self.together)])  # a label for each row, and no tokens
+            rows = rows.store.get(rows, columns=[self.together])  # a label for each row, and no tokens
         groups = numbered(group_labels(self.together, rows))
-        prompts = _lengths(arguments, PROMPT) if PROMPT in self.by else np.zeros_like(groups)
-        return Siblings.by_length(groups, prompts)
+        prompts = _lengths(found, PROMPT) if PROMPT in self.by else np.zeros_like(groups)
+        return [steps[0] for steps in Siblings.by_length(groups, prompts).plan(lengths, ranks=count).indices]
 
 
 def register(
@@ -79,8 +81,8 @@ def register(
     together: str | None = None,
     columns: str | Iterable[str] | None = None,
     store: bool = True,
-) -> Any:
-    """Make a method, sync or async, callable on a `WorkerGroup`.
+) -> Function:
+    """Make a method, sync or async, callable on a `WorkerGroup`, which has an example.
 
     Args:
         dispatch: "all" calls every rank, and "first" only rank 0. "even" splits the rows by their number,
@@ -92,15 +94,15 @@ def register(
     how = Dispatch(dispatch, by, ("all", "first", *SPLITTING), together)
     convert = through_store(columns=columns, store=store)
 
-    def decorate(function: Function) -> Any:
-        method = convert(function)
-        setattr(method, MARK, how)
+    def decorate(function: Function) -> Function:
+        method: Function = convert(function)
+        setattr(method, DISPATCH_ATTRIBUTE, how)
         return method
 
     return decorate if function is None else decorate(function)
 
 
-def joined(shards: Sequence[Shard], results: Sequence[Any]) -> Any:
+def joined(shards: Sequence[Shard], results: Sequence[object]) -> object:
     """Results that have rows, as one in the caller's order. Any others as a list, one for each shard."""
     numbers = [number for number, shard in enumerate(shards) if len(shard.rows)] or [0]
     if not any(_has_rows(results[number]) for number in numbers):
@@ -120,15 +122,17 @@ def joined(shards: Sequence[Shard], results: Sequence[Any]) -> Any:
     return list(column) if isinstance(column, list) else column  # a batch's own lists are read-only
 
 
-def _has_rows(result: Any) -> bool:
-    return isinstance(result, Rows | Ragged | list) or (
-        isinstance(result, Tensor | np.ndarray) and result.ndim > 0
-    )
+def _has_rows(result: object) -> bool:
+    is_array = isinstance(result, Tensor | np.ndarray) and result.ndim > 0
+    return is_array or isinstance(result, Rows | Ragged | list)
 
 
 def _part(result: Any, shard: Shard) -> Any:
-    if isinstance(result, Rows):
+    """A result that has rows, in its shard's order."""
+    if isinstance(result, Batch):
         return aligned(result, shard.ids)
+    if isinstance(result, BatchMeta):
+        return in_order(result, shard.ids, "the result")
     if len(result) != len(shard.rows):
         raise InputError(
             f"a {type(result).__name__} of {len(result)} was returned for {len(shard.rows)} rows; "
@@ -137,14 +141,11 @@ def _part(result: Any, shard: Shard) -> Any:
     return columns.as_column("the result", result)
 
 
-def _lengths(arguments: list[Any], name: str) -> Any:
-    rows = next((rows for rows in arguments if name in rows.columns), None)
-    if rows is None:
-        raise InputError(
-            f"there is no column {name!r} to balance by; set by= to one of {arguments[0].columns}"
-        )
+def _lengths(found: list[Rows], name: str) -> Ints:
+    if (rows := next((rows for rows in found if name in rows), None)) is None:
+        raise InputError(f"there is no column {name!r} to balance by; set by= to one of {found[0].columns}")
     if isinstance(rows, BatchMeta):
         return rows.lengths(name)
-    if not isinstance(rows[name], Ragged):
-        raise InputError(f"by={name!r} must name a Ragged column, not a {type(rows[name]).__name__}")
-    return rows[name].lengths
+    if not isinstance(column := rows[name], Ragged):
+        raise InputError(f"by={name!r} must name a Ragged column, not a {type(column).__name__}")
+    return column.lengths

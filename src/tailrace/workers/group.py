@@ -1,7 +1,6 @@
 """`WorkerGroup`: one object in each of several processes, called as one."""
 
 import inspect
-import reprlib
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
@@ -10,12 +9,12 @@ from functools import partial
 from importlib import import_module
 from typing import Any, Self
 
-from tailrace._checks import real_number, require_ray, whole_number
-from tailrace.errors import InputError, WorkerError
+from tailrace._checks import instance_of, one_of, real_number, require_ray, whole_number
+from tailrace.errors import InputError
 from tailrace.store import BatchMeta
-from tailrace.workers.calls import Call, Calls
-from tailrace.workers.conversion import Arguments, Held
-from tailrace.workers.dispatch import MARK, SPLITTING, Dispatch, joined
+from tailrace.workers.calls import Call, CallQueue
+from tailrace.workers.conversion import Arguments, Deferred
+from tailrace.workers.dispatch import DISPATCH_ATTRIBUTE, SPLITTING, Dispatch, joined
 from tailrace.workers.host import request
 
 _BACKENDS = {"local": "tailrace.workers.local", "ray": "tailrace.workers.actors"}
@@ -28,14 +27,21 @@ class Method:
     submit: Callable[..., Future[Any]]
     _timeout: float | None
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self.submit(*args, **kwargs).result(self._timeout)
 
 
 class WorkerGroup:
     """Builds `worker(*args, **kwargs)` in `size` processes, with torch.distributed set up among them.
 
-    The worker's methods that have `register` are the group's methods.
+    The worker's methods that have `register` are the group's methods:
+
+        class Critic:
+            @tr.register(dispatch="balanced", by="tokens")
+            def values(self, batch): ...
+
+        with tr.WorkerGroup(Critic, size=2) as critic:
+            meta = critic.values(store.put(batch))
 
     Args:
         backend: "local" for child processes, or "ray" for actors.
@@ -52,13 +58,13 @@ class WorkerGroup:
         *,
         backend: str = "local",
         ranks_per_shard: int = 1,
-        args: Iterable[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
+        args: Iterable[object] = (),
+        kwargs: Mapping[str, object] | None = None,
         device: str | None = None,
         timeout: float | None = None,
         start_timeout: float | None = 600,
     ) -> None:
-        self._methods = _registered(worker)
+        self._methods = _registered(instance_of("worker", worker, type, "a class"))
         self._name = worker.__name__
         self._size = whole_number("size", size, 1)
         self._ranks_per_shard = whole_number("ranks_per_shard", ranks_per_shard, 1)
@@ -66,26 +72,24 @@ class WorkerGroup:
         start_timeout = _seconds("start_timeout", start_timeout)
         if size % ranks_per_shard:
             raise InputError(f"size={size} must be a multiple of ranks_per_shard={ranks_per_shard}")
-        if backend not in _BACKENDS:
-            raise InputError(f"backend must be 'local' or 'ray', not {backend!r}")
-        if device not in (None, "cpu", "cuda"):
-            raise InputError(f"device must be 'cpu' or 'cuda', not {device!r}")
-        if not isinstance(args, tuple | list):
-            raise InputError(f"args must be a tuple or a list, not {reprlib.repr(args)}")
+        if device is not None:
+            one_of("device", device, ("cpu", "cuda"))
+        if not isinstance(args, list):
+            instance_of("args", args, tuple, "a tuple or a list")
         build = request("build", worker, Arguments(tuple(args), dict(kwargs or {})))
 
-        if backend == "ray":
+        if one_of("backend", backend, _BACKENDS) == "ray":
             require_ray()
         ranks = import_module(_BACKENDS[backend]).Ranks()
         gpu = device == "cuda" or (device is None and ranks.gpus() > 0)
-        if gpu and ranks.gpus() < size:
-            raise InputError(
-                f"{size} workers need a GPU each, but there are {ranks.gpus()}: see device='cpu'"
-            )
-        self._calls = Calls(ranks)
+        if gpu and (gpus := ranks.gpus()) < size:
+            raise InputError(f"{size} workers need a GPU each, but there are {gpus}: see device='cpu'")
+        self._calls = CallQueue(ranks)
         weakref.finalize(self, self._calls.close)
         try:
-            start = partial(self._start, [ranks.add(gpu) for _ in range(size)], gpu, build)
+            for _ in range(size):
+                ranks.add(gpu)
+            start = partial(self._start, gpu, build)
             self._calls.submit(f"the start of {self._name}", start).result(start_timeout)
         except BaseException:
             self.close()
@@ -96,7 +100,7 @@ class WorkerGroup:
         return self._size
 
     def close(self) -> None:
-        """End the workers. Calls that have not finished fail."""
+        """End the workers. CallQueue that have not finished fail."""
         self._calls.close()
 
     def __enter__(self) -> Self:
@@ -106,26 +110,21 @@ class WorkerGroup:
         self.close()
 
     def __getattr__(self, name: str) -> Method:
-        methods = vars(self).get("_methods", {})
-        if name not in methods:
-            raise AttributeError(
-                f"the group has no method {name!r}; those with @register are {list(methods)}"
-            )
+        if name not in (known := list(vars(self).get("_methods", ()))):  # absent until __init__ has run
+            raise AttributeError(f"the group has no method {name!r}; those with @register are {known}")
         return Method(partial(self._submit, name), self._timeout)
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self._methods]
 
-    def _start(self, local_ranks: list[int], gpu: bool, build: bytes, call: Call) -> None:
-        self._calls.wait(call, found := self._calls.ranks.address())
-        if error := found.exception():
-            raise WorkerError(f"{call.name} failed: rank 0 {error}", 0)
-        [port] = self._calls.ask(call, {0: request("listen", address := found.result())})
-        meet = partial(request, "meet", address, port)
-        self._calls.ask(call, {rank: meet(rank, self.size, own, gpu) for rank, own in enumerate(local_ranks)})
+    def _start(self, gpu: bool, build: bytes, call: Call) -> None:
+        [address] = self._calls.ask(call, {0: request("listen")})
+        rendezvous = {rank: request("rendezvous", address, rank, self.size, gpu) for rank in range(self.size)}
+        self._calls.ask(call, rendezvous)
         self._calls.ask(call, dict.fromkeys(range(self.size), build))
 
-    def _submit(self, name: str, /, *args: Any, **kwargs: Any) -> Future[Any]:
+    def _submit(self, name: str, /, *args: object, **kwargs: object) -> Call:
+        """`peers` consecutive ranks get each part. With 2 parts and 2 peers, ranks 0 and 2 lead: they store."""
         dispatch, arguments = self._methods[name], Arguments(args, kwargs)
         if dispatch.mode in SPLITTING:
             peers = self._ranks_per_shard
@@ -133,10 +132,10 @@ class WorkerGroup:
         else:
             peers, shards, parts = self.size if dispatch.mode == "all" else 1, (), (arguments,)
         # Pickled now, so that the caller may go on to change its arguments.
-        messages = [request("run", name, part.map(BatchMeta, Held), peers) for part in parts]
+        messages = [request("run", name, part.map(BatchMeta, Deferred), peers) for part in parts]
         leads = {rank: rank % peers == 0 for rank in range(len(parts) * peers)}
 
-        def work(call: Call) -> Any:
+        def work(call: Call) -> object:
             self._calls.ask(call, {rank: messages[rank // peers] for rank in leads})
             finish = {rank: request("finish", lead or not shards, lead) for rank, lead in leads.items()}
             results = self._calls.ask(call, finish)
@@ -148,14 +147,12 @@ class WorkerGroup:
 
 
 def _registered(worker: type) -> dict[str, Dispatch]:
-    if not isinstance(worker, type):
-        raise InputError(f"worker must be a class, not {reprlib.repr(worker)}")
-    members = inspect.getmembers(worker, lambda member: isinstance(getattr(member, MARK, None), Dispatch))
-    if not members:
+    marks = {name: getattr(member, DISPATCH_ATTRIBUTE, None) for name, member in inspect.getmembers(worker)}
+    if not (methods := {name: mark for name, mark in marks.items() if isinstance(mark, Dispatch)}):
         raise InputError(f"no method of {worker.__name__} has @register")
-    if taken := [name for name, _ in members if hasattr(WorkerGroup, name)]:
+    if taken := [name for name in methods if hasattr(WorkerGroup, name)]:
         raise InputError(f"a WorkerGroup has its own {taken[0]!r}: rename {worker.__name__}.{taken[0]}")
-    return {name: getattr(member, MARK) for name, member in members}
+    return methods
 
 
 def _seconds(name: str, value: float | None) -> float | None:

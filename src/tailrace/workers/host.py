@@ -16,7 +16,6 @@ import traceback
 from dataclasses import dataclass
 from datetime import timedelta
 from types import CodeType
-from typing import Any
 
 import cloudpickle
 import torch
@@ -24,10 +23,10 @@ import torch.distributed as dist
 import torch.distributed.nn  # imported later, its default arguments would hold the process group for good
 
 from tailrace.errors import InputError
-from tailrace.workers.conversion import Arguments, Unstored
+from tailrace.workers.conversion import Arguments, PendingWrite
 
-_MEETING = timedelta(days=7)  # the driver ends a start that takes longer than its `start_timeout`
-_SIOCGIFADDR = 0x8915
+_RENDEZVOUS_TIMEOUT = timedelta(days=7)  # the driver ends a start that takes longer than its `start_timeout`
+_SIOCGIFADDR = 0x8915  # Linux's request for an interface's IPv4 address
 
 
 @dataclass(frozen=True)
@@ -37,18 +36,18 @@ class Failure:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> object:
         if isinstance(value, CodeType):  # cloudpickle would drop the file's name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 
-def _pickled(value: Any) -> bytes:
+def _pickled(value: object) -> bytes:
     _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()
 
 
-def request(name: str, *args: Any) -> bytes:
+def request(name: str, *args: object) -> bytes:
     """Asks for the `Host` method of this name. Classes of a script or a notebook travel by value."""
     try:
         return _pickled((name, args))
@@ -69,11 +68,13 @@ def _interface_towards(address: str) -> str | None:
 
 
 class Host:
+    """The driver asks for `listen`, `rendezvous` and `build` once, then `run` and `finish` for each call."""
+
     def __init__(self) -> None:
         self._rank = 0
         self._listener: int | None = None
-        self._worker: Any = None
-        self._result: Any = None
+        self._worker: object = None
+        self._result: object = None
         self._loop = asyncio.Runner()
 
     def answer(self, message: bytes) -> bytes:
@@ -86,18 +87,23 @@ class Host:
                 pickled = _pickled(error)
             return pickle.dumps(Failure(traceback.format_exc(), pickled))
 
-    def listen(self, address: str) -> int:
-        """Rank 0 holds the port from here on, so nobody can take it before the ranks meet."""
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        listener = socket.create_server((address, 0), family=family)
-        port: int = listener.getsockname()[1]
-        self._listener = listener.detach()
-        return port
+    def address(self) -> str:
+        return "127.0.0.1"
 
-    def meet(self, address: str, port: int, rank: int, size: int, local_rank: int, gpu: bool) -> None:
-        self._rank = rank
+    def local_rank(self, rank: int, gpu: bool) -> int:
+        return rank
+
+    def listen(self) -> tuple[str, int]:
+        """Rank 0 holds the port from here on, so nobody can take it before the rendezvous."""
+        family = socket.AF_INET6 if ":" in (address := self.address()) else socket.AF_INET
+        listener = socket.create_server((address, 0), family=family)
+        port, self._listener = listener.getsockname()[1], listener.detach()
+        return address, port
+
+    def rendezvous(self, master: tuple[str, int], rank: int, size: int, gpu: bool) -> None:
+        (address, port), self._rank = master, rank
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port), RANK=str(rank), WORLD_SIZE=str(size))
-        os.environ["LOCAL_RANK"] = str(local_rank)
+        os.environ["LOCAL_RANK"] = str(local_rank := self.local_rank(rank, gpu))
         if ipaddress.ip_address(address).is_loopback:
             interface = "lo" if sys.platform == "linux" else "lo0"
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -113,30 +119,29 @@ class Host:
             port,
             size,
             is_master=rank == 0,
-            timeout=_MEETING,
+            timeout=_RENDEZVOUS_TIMEOUT,
             master_listen_fd=self._listener,
             use_libuv=False,  # which in older releases of torch takes no listening socket
         )
         store.set_timeout(dist.constants.default_pg_timeout)
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if gpu else "gloo", store=store, rank=rank, world_size=size
-        )
+        backend = "cpu:gloo,cuda:nccl" if gpu else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
 
     def build(self, worker: type, arguments: Arguments) -> None:
         self._worker = worker(*arguments.args, **arguments.kwargs)
 
-    def run(self, name: str, arguments: Arguments, peers: int = 1) -> None:
+    def run(self, name: str, arguments: Arguments, peers: int) -> None:
         """`peers` consecutive ranks have these arguments, and the first of them will store."""
         self._result = None
         result = getattr(self._worker, name)(*arguments.args, **arguments.kwargs)
         self._result = self._loop.run(result) if inspect.iscoroutine(result) else result
-        if isinstance(self._result, Unstored) and self._rank % peers == 0:
+        if isinstance(self._result, PendingWrite) and self._rank % peers == 0:
             self._result.check()  # before any shard stores
 
-    def finish(self, wanted: bool, stores: bool) -> Any:
-        """Comes once every rank has run, so no peer reads what another has just written."""
+    def finish(self, wanted: bool, stores: bool) -> object:
+        """Store or return the result. Every rank has run by now, so none reads what a peer has just stored."""
         result, self._result = self._result, None
-        if isinstance(result, Unstored):
+        if isinstance(result, PendingWrite):
             return result.store() if stores else None
         return result if wanted else None
 

@@ -17,7 +17,7 @@ _EXIT_SECONDS = 5
 
 
 class Ranks:
-    """A reply fails with a ConnectionError that says how the rank ended."""
+    """A backend of a group. If a rank dies, its reply fails with a ConnectionError that says how."""
 
     def __init__(self) -> None:
         self._children: list[Child] = []
@@ -25,31 +25,24 @@ class Ranks:
     def gpus(self) -> int:
         return torch.cuda.device_count()
 
-    def add(self, gpu: bool) -> int:
-        """Start a rank, and return the number of its GPU."""
+    def add(self, gpu: bool) -> None:
         self._children.append(child := Child(__name__))
-        socket.send_fds(child.socket, [b"."], [1, 2])
-        return len(self._children) - 1
-
-    def address(self) -> Future[str]:
-        address: Future[str] = Future()
-        address.set_result("127.0.0.1")
-        return address
+        socket.send_fds(child.socket, [b"."], [1, 2])  # stdout and stderr, so that it prints where we do
 
     def ask(self, rank: int, message: bytes) -> Future[bytes]:
         reply: Future[bytes] = Future()
         threading.Thread(target=_exchange, args=(self._children[rank], message, reply), daemon=True).start()
         return reply
 
-    def stop(self, gently: bool) -> None:
-        if gently:
-            for child in self._children:
-                with contextlib.suppress(OSError):
-                    child.socket.shutdown(socket.SHUT_WR)
+    def stop(self, idle: bool) -> None:
+        """Idle ranks get a few seconds to exit by themselves. Busy ones are killed at once."""
+        for child in self._children if idle else ():
+            with contextlib.suppress(OSError):
+                child.socket.shutdown(socket.SHUT_WR)
         try:
             with contextlib.suppress(TimeoutError):
                 for child in self._children:
-                    child.ended.result(_EXIT_SECONDS if gently else 0)
+                    child.ended.result(_EXIT_SECONDS if idle else 0)
         finally:
             for child in self._children:
                 child.kill()
@@ -74,7 +67,7 @@ def _connection(end: socket.socket) -> "Connection[bytes, bytes]":
 
 def main(driver: socket.socket) -> None:
     for ours, theirs in enumerate(socket.recv_fds(driver, 1, 2)[1], start=1):
-        os.dup2(theirs, ours)  # print where the driver does
+        os.dup2(theirs, ours)
         os.close(theirs)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     with contextlib.closing(Host()) as host, _connection(driver) as connection, contextlib.suppress(EOFError):
