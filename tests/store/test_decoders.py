@@ -29,13 +29,13 @@ def damaged(data, count):
 
 
 def requests():
-    packed = chunks.Packed(rows(3))
-    put = ("p", ["a", "b", "c"], packed.kinds, packed.sizes.tobytes(), [0, 0, "g"])
+    written = chunks.ChunkWriter(rows(3), "p").put
+    put = ("p", ["a", "b", "c"], written.columns, written.sizes, [0, 0, "g"])
     return [
         m.Put(*put),
         m.Put(*put, replacing=1),
         m.Get("p", ["c", "a"], ["tokens"]),
-        m.Claim("p", "t", ["tokens"], tokens=3, by=["tokens"], seat=m.Seat(0, 1, 2)),
+        m.Claim("p", "t", ["tokens"], tokens=3, by=["tokens"], readers=m.Readers(0, 2), rank=1),
         m.Claim("p", "t", ["tokens"], groups=1, group_size=2),
         m.Finish(False, "why"),
         m.Finish(True),
@@ -89,9 +89,9 @@ def test_frames_on_the_socket():
 @pytest.mark.parametrize("order", [[0, 1, 2, 3], [3, 1], [2, 0, 1] * 30])
 def test_chunks(order):
     batch = every_kind()
-    packed = chunks.Packed(batch)
+    packed = chunks.ChunkWriter(batch, "p")
     places = np.array([[[1, row]] * len(batch.columns) for row in order])
-    found = m.Found("p", [], packed.kinds, places.tobytes(), [1])
+    found = m.Found("p", [], packed.put.columns, places.tobytes(), [1])
     refused = 0
     for data in damaged(b"".join(packed.pieces), 1000):
         try:

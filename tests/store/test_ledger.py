@@ -167,7 +167,7 @@ class Machine(RuleBasedStateMachine):
         found = contents.partitions[0][0] if contents.partitions else None
         assert (read(found, payloads, found.ids) if found else {}) == self.rows
         assert len(payloads) == len(self.ledger.chunks)
-        stats = self.ledger.handle(m.Measure())[0].stats
+        stats = self.ledger.handle(m.GetStats())[0].stats
         assert stats["bytes"] == self.size()
         assert stats["held_bytes"] == sum(sum(map(sum, payload.values())) for payload in payloads)
         for task, counts in stats["partitions"].get("p", {"tasks": {}})["tasks"].items():

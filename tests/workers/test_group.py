@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import tailrace as tr
+from tailrace.workers import conversion
 
 
 class Worker:
@@ -117,14 +118,14 @@ def test_a_peer_never_reads_what_its_shard_has_just_stored(group, store):
 
     def slow_reads(self):
         if self.rank % 2:
-            self.reader = type(store)._reader
-            type(store)._reader = lambda *args: time.sleep(0.3) or self.reader(*args)
+            self.reader = conversion.repeatable_get
+            conversion.repeatable_get = lambda *args: time.sleep(0.3) or self.reader(*args)
 
     group.apply(slow_reads)
     try:
         meta = group.even(lambda self, batch: batch.with_columns(x=batch["x"] + 10 + self.rank), meta)
     finally:
-        group.apply(lambda self: self.rank % 2 and setattr(type(store), "_reader", self.reader))
+        group.apply(lambda self: self.rank % 2 and setattr(conversion, "repeatable_get", self.reader))
     assert [part["x"].tolist() for part in seen(group)] == [[0, 1], [0, 1], [2], [2]]
     assert store.get(meta)["x"].tolist() == [10, 11, 14]
 

@@ -5,15 +5,17 @@ import os
 import reprlib
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 from torch import Tensor
 
-from tailrace._checks import require_ray, some, whole_number
+from tailrace._checks import instance_of, one_of, require_ray, some, whole_number
 from tailrace.batch import Batch, Ragged, sampled
 from tailrace.batch.batch import need_batch, unchecked_batch
 from tailrace.batch.columns import Column, counted_columns
@@ -23,8 +25,8 @@ from tailrace.store import checkpoint, chunks, local
 from tailrace.store import messages as m
 from tailrace.store.claim import Claim
 from tailrace.store.dataset import Dataset
-from tailrace.store.link import Link, Session, deadline_after
-from tailrace.store.meta import BatchMeta
+from tailrace.store.link import Answer, Channel, Link, deadline_after
+from tailrace.store.meta import BatchMeta, Lengths, stored_ids, with_written
 
 
 class Store:
@@ -32,6 +34,11 @@ class Store:
 
     Any thread may use it, and it pickles to reach other processes. It ends when the handle that started it is
     closed, or that handle's process ends.
+
+        with tr.Store.local() as store:
+            store.put(batch)
+            with store.claim("reward", columns=["response_ids"], rows=64) as meta:
+                store.update(meta, score(store.get(meta)))
     """
 
     def __init__(self, link: Link, stop: Callable[[], None] | None = None) -> None:
@@ -39,43 +46,36 @@ class Store:
 
     @staticmethod
     def local(*, max_bytes: int | None = None, attempts: int = 3) -> "Store":
-        """A store for this machine: a child process, and shared memory."""
-        return Store._start("local", _settings(max_bytes, attempts))
+        """A store for this machine: a child process, and shared memory.
+
+        Past `max_bytes`, a put of new rows waits for room. A row fails once `attempts` of a task's claims have.
+        """
+        return Store(*_start("local", _settings(max_bytes, attempts)))
 
     @staticmethod
     def ray(*, max_bytes: int | None = None, attempts: int = 3) -> "Store":
-        """A store for the Ray cluster that this process is connected to."""
-        return Store._start("ray", _settings(max_bytes, attempts))
+        """As `local`, for the Ray cluster that this process is connected to."""
+        return Store(*_start("ray", _settings(max_bytes, attempts)))
 
     @staticmethod
     def load(path: str | os.PathLike[str], *, backend: Literal["local", "ray"] = "local") -> "Store":
         """A new store with what `save` wrote. Rows that were claimed at the time are ready again."""
         with checkpoint.read(path) as (manifest, batches), contextlib.ExitStack() as unless_loaded:
-            store = unless_loaded.enter_context(Store._start(backend, manifest.settings))
+            link, stop = _start(backend, manifest.settings)
+            store = unless_loaded.enter_context(Store(link, stop))
             for name, partition in manifest.partitions.items():
-                # Rows first, to keep their order. Their columns then need no room, as before.
+                # Bare ids come first: that keeps their order, and columns of existing rows never wait for room.
                 store.put(Batch(ids=partition.ids), name)
             for name, batch in batches:
-                store._write(batch, name, None, add=False)
+                _write(link, batch, name, None, add=False)
             for name, partition in manifest.partitions.items():
-                store._ask(m.Restore(name, partition.state))
+                link.ask(m.Restore(name, partition.state), m.Done)
             unless_loaded.pop_all()
         return store
 
-    @staticmethod
-    def _start(backend: str, settings: m.Settings) -> "Store":
-        if backend == "local":
-            return Store(*local.start(settings))
-        if backend != "ray":
-            raise InputError(f"backend must be 'local' or 'ray', not {backend!r}")
-        require_ray()
-        from tailrace.store import cluster
-
-        return Store(*cluster.start(settings))
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the store as it is at one moment, with each task's progress. Others may go on using it."""
-        checkpoint.write(path, *self._ask(m.Snapshot()))
+        checkpoint.write(path, *self._link.ask(m.Snapshot(), m.Contents))
 
     def close(self) -> None:
         """End the store, if this handle started it. On a copy of the handle this does nothing."""
@@ -89,7 +89,7 @@ class Store:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Store, (self._link,)
 
     def __eq__(self, other: object) -> bool:
@@ -108,17 +108,14 @@ class Store:
 
         A rollout's rows are refused if they would replace those of another rollout, or join their groups.
         """
-        lengths = self._write(
-            need_batch("batch", batch), _name("partition", partition), deadline_after(timeout), add=True
-        )
+        batch, partition = need_batch("batch", batch), _name("partition", partition)
+        lengths = _write(self._link, batch, partition, deadline_after(timeout), add=True)
         return BatchMeta(self, partition, batch.ids, lengths, batch.info)
 
     def update(self, meta: BatchMeta, batch: Batch) -> BatchMeta:
         """Write columns of `meta`'s rows, which `batch` has in any order. Rows that were freed are an error."""
-        if not isinstance(meta, BatchMeta):
-            raise InputError(f"update needs a BatchMeta first, not {reprlib.repr(meta)}")
-        partition, _, stored = self._rows(meta, None)
-        if meta._sources is not None and meta.ids != stored:
+        partition, _, stored = self._rows(instance_of("meta", meta, BatchMeta), None)
+        if meta.ids != stored:
             raise InputError("copies that take() made are no rows of the store: put() them as new rows")
         ids = need_batch("batch", batch).ids
         try:
@@ -129,9 +126,9 @@ class Store:
                 f"update needs a batch with the same ids as the meta, but only one of them has {odd}: "
                 "give the Batch ids=meta.ids"
             ) from None
-        written = self._write(batch, partition, None, add=False)
+        written = _write(self._link, batch, partition, None, add=False)
         lengths = {name: None if own is None else own[order] for name, own in written.items()}
-        return meta._with(meta._lengths | lengths, meta.info | batch.info)
+        return with_written(meta, lengths, batch.info)
 
     def get(
         self,
@@ -144,13 +141,13 @@ class Store:
         partition, ids, stored = self._rows(rows, partition)
         names, info = (rows.columns, rows.info) if isinstance(rows, BatchMeta) else (None, {})
         names = names if columns is None else _names("columns", columns)
-        found, payloads = self._ask(m.Get(partition, stored, names))
+        found, payloads = self._link.ask(m.Get(partition, list(stored), names), m.Found)
         return unchecked_batch(chunks.gather(found, ids, payloads), ids, info)
 
     def drop(self, rows: BatchMeta | Iterable[str], *, partition: str | None = None) -> None:
         """Free rows with all their columns. Rows that are gone already are passed over."""
         partition, _, stored = self._rows(rows, partition)
-        self._ask(m.Drop(partition, stored))
+        self._link.ask(m.Drop(partition, list(stored)), m.Done)
 
     # Tasks
 
@@ -170,10 +167,13 @@ class Store:
         """For `with` or `async with`: the next rows that have `columns` and that `task` has not had.
 
         Ask for so many `rows`, for as many as fit in `tokens` counted over the columns `by`, or for so many
-        `groups` of `group_size` rows with the same value in the column `group`.
+        `groups` of `group_size` rows with the same value in the column `group`. Leaving the block acknowledges
+        them, and an exception gives them back. Entering raises DeadlineError after `timeout` seconds.
         """
-        request = _claim(task, columns, rows, tokens, by, groups, group_size, partition)
-        return Claim(self, request, timeout)
+        request = _claim(
+            task, columns, by, partition, rows=rows, tokens=tokens, groups=groups, group_size=group_size
+        )
+        return Claim(self, self._link, request, timeout)
 
     def dataset(
         self,
@@ -196,82 +196,85 @@ class Store:
         All ranks share each claim, which is planned over `by` under `max_tokens`. `rank` and `ranks` default
         to those of torch.distributed.
         """
-        request = _claim(task, columns, rows, tokens, by, groups, group_size, partition)
+        request = _claim(
+            task, columns, by, partition, rows=rows, tokens=tokens, groups=groups, group_size=group_size
+        )
         if not request.by:
             raise InputError("a dataset needs `by`: the ragged columns whose lengths are balanced")
         if rank is None and ranks is None:
             grouped = dist.is_available() and dist.is_initialized()
             rank, ranks = (dist.get_rank(), dist.get_world_size()) if grouped else (0, 1)
-        rank = whole_number("rank", rank, 0)
-        seat = m.Seat(0, rank, whole_number("ranks", ranks, rank + 1))
-        cap = None if max_tokens is None else whole_number("max_tokens", max_tokens, 1)
-        return Dataset(self, request, seat, cap, timeout)
+        request.rank = whole_number("rank", rank, 0)
+        ranks, cap = whole_number("ranks", ranks, request.rank + 1), _limit("max_tokens", max_tokens)
+        return Dataset(partial(Claim, self, self._link, timeout=timeout), request, ranks, cap)
 
     def declare(self, tasks: Sequence[str], *, partition: str = "train") -> None:
         """From now on, free each row once all of `tasks` have acknowledged it."""
-        self._ask(m.Declare(_name("partition", partition), _names("tasks", tasks)))
+        self._link.ask(m.Declare(_name("partition", partition), _names("tasks", tasks)), m.Done)
 
     def seal(self, partition: str = "train") -> None:
         """No more rows will come. Claims get the last short batch, and after it an ExhaustedError."""
-        self._ask(m.Seal(_name("partition", partition)))
+        self._link.ask(m.Seal(_name("partition", partition)), m.Done)
 
     def clear(self, partition: str) -> None:
         """Forget a partition: its rows, its tasks and its seal."""
-        self._ask(m.Clear(_name("partition", partition)))
+        self._link.ask(m.Clear(_name("partition", partition)), m.Done)
 
     def stats(self) -> dict[str, Any]:
         """Rows and bytes, and each task's progress, as plain values."""
-        return self._ask(m.Measure())[0].stats  # type: ignore[no-any-return]
+        return self._link.ask(m.GetStats(), m.Stats)[0].stats
 
-    def _ask(self, request: m.Request) -> tuple[Any, Sequence[Any]]:
-        with self._link.session() as session:
-            return session.ask(request)
-
-    def _rows(self, rows: BatchMeta | Iterable[str], partition: str | None) -> tuple[str, Ids, list[str]]:
+    def _rows(self, rows: BatchMeta | Iterable[str], partition: str | None) -> tuple[str, Ids, Ids]:
         """The partition, the ids as the caller knows them, and as the store does."""
         if not isinstance(rows, BatchMeta):
             ids = Ids.of(rows)
-            return "train" if partition is None else _name("partition", partition), ids, list(ids)
+            return "train" if partition is None else _name("partition", partition), ids, ids
         if rows.store != self:
             raise InputError(f"these rows are in {rows.store}, not in {self}")
         if partition not in (None, rows.partition):
             raise InputError(f"these rows are in partition {rows.partition!r}, not {partition!r}")
-        return rows.partition, rows.ids, list(Ids(rows._stored))
-
-    def _reader(self, meta: BatchMeta, columns: list[str] | None) -> Callable[[list[str] | None], Batch]:
-        """A `get` that can be repeated, for all or some of its columns, whatever has been written since."""
-        partition, ids, stored = self._rows(meta, None)
-        found, payloads = self._ask(m.Get(partition, stored, meta.columns if columns is None else columns))
-        fixed = [None if payload is None else memoryview(payload).toreadonly() for payload in payloads]
-        return lambda only: unchecked_batch(chunks.gather(found, ids, fixed, only), ids, meta.info)
-
-    def _write(self, batch: Batch, partition: str, deadline: float | None, *, add: bool) -> dict[str, Any]:
-        """Returns the lengths of the columns."""
-        packed = chunks.Packed(batch)
-        put = m.Put(partition, list(batch.ids), packed.kinds, packed.sizes.tobytes(), _groups(batch), add)
-        put.sampled = _sampled(batch)
-        with self._link.session() as session:
-            while isinstance((answer := session.ask(put, packed.pieces, deadline))[0], m.Waiting):
-                session.wait(put, deadline)
-                put.wait = 0.0
-            if isinstance(answer[0], m.Found):
-                with contextlib.suppress(StoreError):  # this put is done; lost rows are for readers to report
-                    _compact(session, [answer])
-        return {
-            name: packed.sizes[:, number, 0] if kind.form in ("ragged", "nested") else None
-            for number, (name, kind) in enumerate(packed.kinds.items())
-        }
+        return rows.partition, rows.ids, stored_ids(rows)
 
 
-def _compact(session: Session, answers: list[tuple[Any, Sequence[Any]]]) -> None:
-    """Copy the few rows that keep a large chunk alive. Writers do it, since the ledger reads no payload."""
+def repeatable_get(meta: BatchMeta, columns: list[str] | None) -> Callable[[list[str] | None], Batch]:
+    """Fetch now. The function then gives a fresh Batch of all or some columns, whatever was written since."""
+    get = m.Get(meta.partition, list(stored_ids(meta)), meta.columns if columns is None else columns)
+    found, payloads = cast(Store, meta.store)._link.ask(get, m.Found)  # noqa: SLF001 (this module's class)
+    fixed = [None if payload is None else payload.toreadonly() for payload in payloads]
+    return lambda only: unchecked_batch(chunks.gather(found, meta.ids, fixed, only), meta.ids, meta.info)
+
+
+def _start(backend: str, settings: m.Settings) -> tuple[Link, Callable[[], None]]:
+    if one_of("backend", backend, ("local", "ray")) == "local":
+        return local.start(settings)
+    require_ray()
+    from tailrace.store import cluster
+
+    return cluster.start(settings)
+
+
+def _write(link: Link, batch: Batch, partition: str, deadline: float | None, *, add: bool) -> Lengths:
+    chunk = chunks.ChunkWriter(batch, partition)
+    put = chunk.put
+    put.groups, put.sampled, put.add = _groups(batch), _sampled(batch), add
+    with link.channel() as channel:
+        while isinstance((answer := channel.ask(put, chunk.pieces, deadline))[0], m.Waiting):
+            channel.wait(put, deadline)  # without the payload, until there is room
+            put.wait = 0.0
+        with contextlib.suppress(StoreError):  # this put is done; lost rows are for readers to report
+            _compact(channel, [answer])
+    return chunk.lengths
+
+
+def _compact(channel: Channel, answers: list[Answer]) -> None:
+    """Put again the few rows that keep a large chunk alive, for as long as the ledger answers with some."""
     while answers:
         found, payloads = answers.pop()
-        for batch in chunks.batches(found, payloads) if isinstance(found, m.Found) else ():
-            packed = chunks.Packed(batch)
-            put = m.Put(found.partition, list(batch.ids), packed.kinds, packed.sizes.tobytes())
-            put.replacing = found.chunks[0]
-            answers.append(session.ask(put, packed.pieces))
+        if isinstance(found, m.Found):
+            for batch in chunks.batches(found, payloads):
+                chunk = chunks.ChunkWriter(batch, found.partition)
+                chunk.put.replacing = found.chunks[0]
+                answers.append(channel.ask(chunk.put, chunk.pieces))
 
 
 def _groups(batch: Batch) -> list[m.Group] | None:
@@ -301,35 +304,31 @@ def _checksums(column: Column) -> list[int]:
 
 
 def _claim(
-    task: Any, columns: Any, rows: Any, tokens: Any, by: Any, groups: Any, group_size: Any, partition: Any
+    task: str, columns: Sequence[str], by: str | Sequence[str] | None, partition: str, **given: int | None
 ) -> m.Claim:
-    given = {"rows": rows, "tokens": tokens, "groups": groups, "group_size": group_size}
-    amounts: dict[str, Any] = {
-        name: min(whole_number(name, value, 1), 2**62) for name, value in given.items() if value is not None
-    }
-    if not amounts or (
-        amounts.keys() != {"groups", "group_size"} and not amounts.keys() <= {"rows", "tokens"}
-    ):
+    amounts = {name: _limit(name, value) for name, value in given.items() if value is not None}
+    if set(amounts) not in ({"rows"}, {"tokens"}, {"rows", "tokens"}, {"groups", "group_size"}):
         raise InputError(f"a claim needs rows, tokens or both, or else groups and group_size, not {amounts}")
     columns = _names("columns", columns)
     by = columns[:1] if by is None else counted_columns(by)
-    if tokens and not by:
+    if "tokens" in amounts and not by:
         raise InputError("a token budget needs `by`: the ragged columns whose lengths count")
-    return m.Claim(_name("partition", partition), _name("task", task), columns, by=by, **amounts)
+    return replace(m.Claim(_name("partition", partition), _name("task", task), columns, by=by), **amounts)
 
 
 def _settings(max_bytes: int | None, attempts: int) -> m.Settings:
-    limit = None if max_bytes is None else min(whole_number("max_bytes", max_bytes, 1), 2**62)
-    return m.Settings(limit, min(whole_number("attempts", attempts, 1), 2**62))
+    return m.Settings(_limit("max_bytes", max_bytes), min(whole_number("attempts", attempts, 1), m.MOST))
 
 
-def _name(what: str, name: Any) -> str:
-    if not isinstance(name, str):
-        raise InputError(f"{what} must be a string, not {reprlib.repr(name)}")
-    return str(name)
+def _limit(name: str, value: int | None) -> int | None:
+    return None if value is None else min(whole_number(name, value, 1), m.MOST)
 
 
-def _names(what: str, names: Any) -> list[str]:
+def _name(what: str, name: object) -> str:
+    return str(instance_of(what, name, str, "a string"))  # numpy's strings would not encode
+
+
+def _names(what: str, names: object) -> list[str]:
     if isinstance(names, str) or not isinstance(names, Iterable):
         raise InputError(f"{what} must be a list of names, not {reprlib.repr(names)}")
     return [_name(f"each of {what}", name) for name in names]

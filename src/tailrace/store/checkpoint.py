@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import msgspec
 import numpy as np
@@ -22,6 +22,7 @@ from tailrace.batch.cells import reading
 from tailrace.errors import FormatError
 from tailrace.store import chunks
 from tailrace.store import messages as m
+from tailrace.store.link import Received
 
 VERSION = 1
 MAGIC = b"tr-store"
@@ -39,20 +40,13 @@ class Manifest(msgspec.Struct):
     partitions: dict[str, Partition]
 
 
-class Checkpoint(NamedTuple):
-    manifest: Manifest
-    batches: Iterator[tuple[str, Batch]]  # each with its partition
-
-
-def write(path: str | os.PathLike[str], contents: m.Contents, payloads: Sequence[Any]) -> None:
+def write(path: str | os.PathLike[str], contents: m.Contents, payloads: Sequence[Received]) -> None:
     """A reader sees the old file or the whole new one, also after a crash."""
     remaining = iter(payloads)
     partitions = {found.partition: Partition(found.ids, state) for found, state in contents.partitions}
     manifest = msgspec.json.encode(Manifest(contents.settings, partitions))
     with replacing(Path(path)) as file:
-        file.writelines(
-            [_PREFIX.pack(MAGIC, VERSION, zlib.crc32(manifest)), _SIZE.pack(len(manifest)), manifest]
-        )
+        file.write(_PREFIX.pack(MAGIC, VERSION, zlib.crc32(manifest)) + _SIZE.pack(len(manifest)) + manifest)
         for found, _ in contents.partitions:
             for batch in chunks.batches(found, list(islice(remaining, len(found.chunks)))):
                 pieces = formats.to_pieces(parts_of(batch.with_info(partition=found.partition)))
@@ -61,7 +55,8 @@ def write(path: str | os.PathLike[str], contents: m.Contents, payloads: Sequence
 
 
 @contextlib.contextmanager
-def read(path: str | os.PathLike[str]) -> Iterator[Checkpoint]:
+def read(path: str | os.PathLike[str]) -> Iterator[tuple[Manifest, Iterator[tuple[str, Batch]]]]:
+    """The manifest, and each batch with its partition."""
     what = f"{os.fspath(path)!r} as a store"
 
     def batches() -> Iterator[tuple[str, Batch]]:
@@ -80,13 +75,11 @@ def read(path: str | os.PathLike[str]) -> Iterator[Checkpoint]:
             if magic != MAGIC:
                 raise FormatError(f"the start is {magic!r}, not {MAGIC!r}")
             if version != VERSION:
-                raise FormatError(
-                    f"its format is version {version}, and this release reads version {VERSION}"
-                )
+                raise FormatError(f"its format is version {version}, but this release reads only {VERSION}")
             if zlib.crc32(text := _section(file)) != checksum:
                 raise FormatError("corrupt: the checksum does not match")
             manifest = msgspec.json.decode(text, type=Manifest)
-        yield Checkpoint(manifest, batches())
+        yield manifest, batches()
 
 
 def _section(file: BinaryIO) -> memoryview:

@@ -7,7 +7,7 @@ JSON, as in the batch formats. Chunks never reach a file, so this layout may cha
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
@@ -22,35 +22,37 @@ from tailrace.batch.ragged import sequence_lengths, unchecked_ragged
 from tailrace.batch.tensors import Bytes
 from tailrace.errors import FormatError, InputError, StoreError
 from tailrace.store import messages as m
+from tailrace.store.link import Received
 from tailrace.store.messages import CHUNK, POSITION, Ints, Kind
 
 Span = tuple[int, int]
 _ALIGNMENT = 16
 _HEADER = msgspec.msgpack.Decoder(dict[str, tuple[Kind, int, list[Span]]])  # kind, count of values, parts
 _LINES_OUT, _LINES_IN = msgspec.json.Encoder(), msgspec.json.Decoder()
-_WORTH_A_VIEW = 2**20  # a smaller result is copied, so that it does not keep a large chunk alive
+_SMALLEST_VIEW = 2**20  # a smaller result is copied, so that it does not keep a large chunk alive
 
 
-class Packed(cells.Writer):
-    """A batch as the pieces of a chunk, which are views of its memory, and what the ledger is told of it."""
+class ChunkWriter(cells.Writer):
+    """A batch as the `pieces` of a chunk, which are views of its memory, and the `put` that tells the ledger."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, partition: str) -> None:
         super().__init__([], [])
-        self.kinds: dict[str, Kind] = {}
-        self.sizes = np.empty((len(batch), len(batch.columns), 2), np.int64)
-        self.pieces: list[Any] = []
+        self.pieces: list[bytes | memoryview] = []
+        self.lengths: dict[str, Ints | None] = {}
         self._end = 0
-        self._offsets: dict[int, tuple[Span, Ints]] = {}
-        header = {}
+        self._offsets: dict[int, tuple[Span, Ints]] = {}  # by identity: shared offsets are written once
+        header, sizes = {}, np.empty((len(batch), len(batch.columns), 2), np.int64)
         for number, (name, column) in enumerate(batch.items()):
             with cells.writing(f"column {name!r}"):
                 name.encode()
-                header[name] = self._column(column, self.sizes[:, number])
-            self.kinds[name] = header[name][0]
+                header[name] = self._column(column, sizes[:, number])
+            self.lengths[name] = sizes[:, number, 0] if isinstance(column, Ragged) else None
+        kinds = {name: kind for name, (kind, _, _) in header.items()}
+        self.put = m.Put(partition, list(batch.ids), kinds, sizes.tobytes())
         text = msgspec.msgpack.encode(header)
         self.pieces.insert(0, len(text).to_bytes(8, "little") + text + bytes(-(8 + len(text)) % _ALIGNMENT))
 
-    def raw(self, data: Any) -> Any:
+    def raw(self, data: Any) -> Span:  # type: ignore[override]
         view = memoryview(data).cast("B") if len(data) else b""
         if padding := -self._end % _ALIGNMENT:
             self.pieces.append(bytes(padding))
@@ -62,7 +64,7 @@ class Packed(cells.Writer):
         if isinstance(column, list):
             start = self._end
             count, spans = self._cells(column)
-            sizes[:] = m.NO_LENGTH, -((start - self._end) // max(len(column), 1))
+            sizes[:] = m.NO_LENGTH, math.ceil((self._end - start) / max(len(column), 1))
             return Kind("cells"), count, spans
         values = column if isinstance(column, Tensor) else column.values
         dtype, (count, *trailing), span = self.tensor(values)
@@ -79,12 +81,12 @@ class Packed(cells.Writer):
             spans += self._ints(inner.values.numpy()), self._ints(inner.offsets)
         return Kind("ragged" if inner is None else "nested", dtype, tuple(trailing)), count, spans
 
-    def _cells(self, column: list[Any]) -> tuple[int, list[Span]]:
+    def _cells(self, column: list[object]) -> tuple[int, list[Span]]:
         """A line for each distinct cell, then one for each large value inside them."""
         distinct = dict(zip(map(id, column), column, strict=True))
         trees = list(distinct.values())
         self.shared, self._numbers = [], {}
-        if not (set(map(type, trees)) == {str} and all(map(str.isascii, trees))):
+        if not (set(map(type, trees)) == {str} and all(map(str.isascii, cast(list[str], trees)))):
             trees = [self.cell(cell) for cell in trees]
         text = _LINES_OUT.encode_lines(trees + self.shared)
         (ends,) = (np.frombuffer(b"\n" + text, np.uint8) == ord("\n")).nonzero()
@@ -94,14 +96,14 @@ class Packed(cells.Writer):
             spans.append(self._ints(np.array([lines[id(cell)] for cell in column])))
         return len(trees), spans
 
-    def _ints(self, numbers: Any) -> Any:
+    def _ints(self, numbers: Ints) -> Span:
         return self.raw(np.ascontiguousarray(numbers, np.int64))
 
 
-class Chunk(cells.Reader):
+class ChunkReader(cells.Reader):
     """Nothing that it returns shares memory with the store, or with another reader."""
 
-    def __init__(self, payload: Any) -> None:
+    def __init__(self, payload: bytes | memoryview) -> None:
         super().__init__()
         view = memoryview(payload)
         end = 8 + int.from_bytes(view[:8], "little")
@@ -116,30 +118,31 @@ class Chunk(cells.Reader):
             return self._cells(count, spans, rows)
         raw = self._span(spans[0])
         shape = cells.as_shape([count, *kind.trailing])
-        column: Any = tensors.from_raw(raw, cells.as_dtype(kind.dtype), shape)
+        values = tensors.from_raw(raw, cells.as_dtype(kind.dtype), shape)
+        column: Tensor | Ragged = values
         if kind.form != "tensor":
             inner = None
             if kind.form == "nested":
                 lengths = self._span(spans[2]).view(np.int64).copy()
                 inner = unchecked_ragged(torch.from_numpy(lengths), self._offsets(spans[3], len(lengths)))
-            column = unchecked_ragged(column, self._offsets(spans[1], count), inner)
+            column = unchecked_ragged(values, self._offsets(spans[1], count), inner)
         total = count if kind.form == "tensor" else len(column)
-        if (run := _run(rows, total)) is None:
+        if (run := _as_slice(rows, total)) is None:
             return columns.take(column, rows)
         if len(rows) < total:
             column = column[run]
-        size = (column if kind.form == "tensor" else column.values).nbytes
-        private = self._data.flags.writeable and (size >= _WORTH_A_VIEW or len(self._data) < _WORTH_A_VIEW)
+        size = (column if isinstance(column, Tensor) else column.values).nbytes
+        private = self._data.flags.writeable and (size >= _SMALLEST_VIEW or len(self._data) < _SMALLEST_VIEW)
         return columns.concat([column]) if own and not private else column
 
-    def raw(self, data: Any) -> Bytes:
+    def raw(self, data: Span) -> Bytes:
         return self._span(data).copy()
 
     def tensor(self, parts: Any) -> Tensor:
         dtype, shape, span = parts
         return super().tensor([dtype, shape, tuple(span)])  # a list would be taken for numbers
 
-    def cell(self, tree: Any, depth: int = 0) -> Any:
+    def cell(self, tree: object, depth: int = 0) -> object:
         if type(tree) is not dict or "$shared" not in tree:
             return super().cell(tree, depth)
         line = self._first_leaf + tree["$shared"]
@@ -148,14 +151,14 @@ class Chunk(cells.Reader):
             self._leaves[line] = super().cell(_LINES_IN.decode(text.data), cells.MAX_DEPTH)
         return self._leaves[line]
 
-    def _cells(self, count: int, spans: list[Span], rows: Ints) -> list[Any]:
+    def _cells(self, count: int, spans: list[Span], rows: Ints) -> list[object]:
         self._text, self._first_leaf = self._span(spans[0]), count
         self._ends = self._offsets(spans[1], len(self._text))
-        self._leaves: dict[int, Any] = {}
+        self._leaves: dict[int, object] = {}
         which = None
         if len(spans) > 2:
             rows, which = np.unique(self._span(spans[2]).view(np.int64)[rows], return_inverse=True)
-        if run := _run(rows, len(self._ends) - 1):
+        if run := _as_slice(rows, len(self._ends) - 1):
             text = self._text[self._ends[run.start] : self._ends[run.stop]]
         else:
             text = tensors.gather_bytes(self._text, self._ends, rows, 1)
@@ -175,17 +178,14 @@ class Chunk(cells.Reader):
     def _offsets(self, span: Span, total: int) -> Ints:
         if (span, total) not in self._checked:
             offsets = self._span(span).view(np.int64).copy()
-            if (
-                offsets[0]
-                or offsets[-1] != total
-                or (len(offsets) > 2 and (offsets[1:] < offsets[:-1]).any())
-            ):
+            falls = len(offsets) > 2 and (offsets[1:] < offsets[:-1]).any()
+            if offsets[0] or offsets[-1] != total or falls:
                 raise FormatError(f"its offsets do not rise from 0 to {total}")
             self._checked[span, total] = offsets
         return self._checked[span, total]
 
 
-def _run(rows: Ints, total: int) -> slice | None:
+def _as_slice(rows: Ints, total: int) -> slice | None:
     """The rows as a slice, if they follow each other."""
     first, last = int(rows[0]), int(rows[-1])
     is_run = last - first + 1 == len(rows) and (len(rows) < 3 or bool((rows[1:] > rows[:-1]).all()))
@@ -197,7 +197,7 @@ def _run(rows: Ints, total: int) -> slice | None:
 
 
 def gather(
-    found: m.Found, ids: Ids, payloads: Sequence[Any], only: Sequence[str] | None = None
+    found: m.Found, ids: Ids, payloads: Sequence[Received], only: Sequence[str] | None = None
 ) -> dict[str, Column]:
     """The columns of a get, or those of them that are in `only`."""
     numbers = {name: number for number, name in enumerate(found.columns) if only is None or name in only}
@@ -222,7 +222,7 @@ def gather(
     return result if len(chunks) == len(ids) == 1 else columns.share_offsets(result)
 
 
-def batches(found: m.Found, payloads: Sequence[Any]) -> Iterator[Batch]:
+def batches(found: m.Found, payloads: Sequence[Received]) -> Iterator[Batch]:
     """All that was found, though rows differ in their columns: a batch for each chunk and set of rows."""
     ids = Ids.of(found.ids)
     places = m.ints(found.places, len(ids), len(found.columns), 2)
@@ -233,25 +233,23 @@ def batches(found: m.Found, payloads: Sequence[Any]) -> Iterator[Batch]:
             if chunk:
                 together.setdefault((chunk, rows.tobytes()), []).append((number, name))
     for (chunk, key), names in together.items():
-        rows = np.frombuffer(key, np.int64)
+        rows, reader = np.frombuffer(key, np.int64), chunks[chunk]
         with cells.reading("rows from the store"):
-            read = {
-                name: chunks[chunk].read(name, places[rows, at, POSITION], own=False) for at, name in names
-            }
+            read = {name: reader.read(name, places[rows, at, POSITION], own=False) for at, name in names}
         yield Batch(read, ids=ids.take(rows))
 
 
-def _open(found: m.Found, ids: Ids, places: Ints, payloads: Sequence[Any]) -> dict[int, Chunk]:
+def _open(found: m.Found, ids: Ids, places: Ints, payloads: Sequence[Received]) -> dict[int, ChunkReader]:
     if lost := [chunk for chunk, payload in zip(found.chunks, payloads, strict=True) if payload is None]:
         names = list(ids.take(np.flatnonzero(np.isin(places[..., CHUNK], lost).any(axis=1))))
         text = f"rows {some(names)} of partition {found.partition!r} were lost with the node that kept them"
         raise StoreError(text, names)
     with cells.reading("rows from the store"):
-        return dict(zip(found.chunks, map(Chunk, payloads), strict=True))
+        return dict(zip(found.chunks, map(ChunkReader, cast(list[memoryview], payloads)), strict=True))
 
 
 def _by_chunk(numbers: Ints) -> tuple[Ints, list[tuple[int, Ints]]]:
-    """The rows in the order of their chunks, and each chunk with its rows."""
+    """The rows in the order of their chunks, and each chunk with its rows: of [7, 3, 7], 3 has [1], 7 [0, 2]."""
     order = numbers.argsort(kind="stable")
     ordered = numbers[order]
     edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(order)]

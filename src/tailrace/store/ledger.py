@@ -6,19 +6,19 @@ ledger asks again when something has changed. Payloads are opaque: a chunk is he
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Generic
 
 import numpy as np
 
 from tailrace._checks import some
 from tailrace.errors import ExhaustedError, FormatError, InputError, StoreError, TailraceError
 from tailrace.store import messages as m
-from tailrace.store.messages import BYTES, CHUNK, LENGTH, POSITION, Answer, Ints
+from tailrace.store.messages import BYTES, CHUNK, LENGTH, POSITION, Answer, Ints, P
 from tailrace.store.table import Table
-from tailrace.store.task import Holding, Task
+from tailrace.store.task import Lease, Task
 
-SLACK = 64 * 2**20  # chunks may hold this, plus twice the live bytes, before sparse ones are rewritten
-_DONE: Answer = (m.Done(), ())
+SLACK = 64 * 2**20  # chunks may hold this, plus twice the live bytes, before sparse ones are compacted
+_DONE, _CELLS = (m.Done(), ()), m.Kind("cells")
 
 
 @dataclass(eq=False)
@@ -35,8 +35,10 @@ class Partition:
 
 
 @dataclass(slots=True)
-class Chunk:
-    payload: Any
+class Chunk(Generic[P]):
+    """One put's payload. It is "live" as far as rows still point into it, and sparse once under half is."""
+
+    payload: P
     table: Table
     slots: Ints
     size: int
@@ -44,22 +46,22 @@ class Chunk:
     live_places: int
 
 
-class Ledger:
+class Ledger(Generic[P]):
     def __init__(self, settings: m.Settings) -> None:
         self.settings = settings
         self.partitions: dict[str, Partition] = {}
-        self.chunks: dict[int, Chunk] = {}
+        self.chunks: dict[int, Chunk[P]] = {}
         self.live_bytes = self.held_bytes = 0
-        self.claims: dict[Hashable, tuple[Partition, Task, Holding]] = {}
+        self.claims: dict[Hashable, tuple[Partition, Task, Lease]] = {}
         self._sparse: dict[int, None] = {}
         self._last_chunk = 0
         self._last_kinds: dict[str, m.Kind] = {}  # for a get of no rows, where the partition has none either
 
-    def handle(self, request: m.Request, payloads: Sequence[Any] = (), owner: Hashable = None) -> Answer:
+    def handle(self, request: m.Request, payloads: Sequence[P] = (), owner: Hashable = None) -> Answer[P]:
         """`owner` is the sender, who has one claim at most."""
         try:
             match request:
-                case m.Measure():
+                case m.GetStats():
                     return m.Stats(self._stats()), ()
                 case m.Snapshot():
                     return self._snapshot()
@@ -67,13 +69,13 @@ class Ledger:
                     return self._finish(owner, request)
             return self._in_partition(request, payloads, owner)
         except TailraceError as error:
-            return m.refusal(error)
+            return m.refusal(error), ()
 
     def abandon(self, owner: Hashable) -> None:
         if owner in self.claims:
             self._finish(owner, m.Finish(False, "its claimant died"))
 
-    def _in_partition(self, request: Any, payloads: Sequence[Any], owner: Hashable) -> Answer:
+    def _in_partition(self, request: m.InPartition, payloads: Sequence[P], owner: Hashable) -> Answer[P]:
         name = request.partition
         partition = self.partitions.get(name) or self.partitions.setdefault(name, Partition(Table(name)))
         table = partition.table
@@ -98,13 +100,13 @@ class Ledger:
                 case m.Restore():
                     self._restore(partition, request.state)
             return _DONE
-        finally:
+        finally:  # a partition exists only while there is something to remember of it
             if not (table.slots or partition.tasks or partition.declared or partition.sealed):
                 del self.partitions[name]
 
     # Rows
 
-    def _put(self, partition: Partition, put: m.Put, payloads: Sequence[Any]) -> Answer:
+    def _put(self, partition: Partition, put: m.Put, payloads: Sequence[P]) -> Answer[P]:
         table, ids = partition.table, put.ids
         sizes = m.ints(put.sizes, len(ids), len(put.columns), 2)
         if len(set(ids)) < len(ids) or (put.groups is not None and len(put.groups) != len(ids)):
@@ -115,8 +117,8 @@ class Ledger:
         size = int(sizes[..., 1].sum())
         new = [] if put.replacing else [id for id in ids if id not in table.slots]
         if new and not put.add:
-            table.find(new)
-        if new and (waiting := self._room(partition, new, size)):
+            table.find(new)  # raises
+        if new and (waiting := self._wait_for_room(partition, new, size)):
             return waiting, ()
         self._last_kinds.update(put.columns)
         if not payloads or not ids:
@@ -141,10 +143,10 @@ class Ledger:
         if put.groups is not None:
             table.groups.update(zip(slots, put.groups, strict=True))
         for task in partition.tasks.values():
-            task.offer(slots)
+            task.enqueue(slots)
         return self._next_sparse()
 
-    def _room(self, partition: Partition, new: list[str], size: int) -> m.Waiting | None:
+    def _wait_for_room(self, partition: Partition, new: list[str], size: int) -> m.Waiting | None:
         limit = self.settings.max_bytes
         if partition.sealed:
             raise InputError(f"partition {partition.table.name!r} is sealed, but rows {some(new)} are new")
@@ -162,8 +164,8 @@ class Ledger:
         )
         return m.Waiting(reason, stuck=kept + size > limit)
 
-    def _move(self, table: Table, put: m.Put, places: Ints, payload: Any) -> None:
-        """Point what is still in the old chunk at its copy."""
+    def _move(self, table: Table, put: m.Put, places: Ints, payload: P) -> None:
+        """Finish a compaction. What was dropped or rewritten while the writer copied it stays as it is now."""
         rows = [row for row, id in enumerate(put.ids) if id in table.slots]
         slots = [table.slots[put.ids[row]] for row in rows]
         old = table.read(slots, put.columns)
@@ -174,7 +176,7 @@ class Ledger:
             table.write(slots, put.columns, np.where(moved[..., None], places, old))
             self._keep(payload, table, slots, size, int(places[moved][:, BYTES].sum()), int(moved.sum()))
 
-    def _keep(self, payload: Any, table: Table, slots: list[int], size: int, live: int, places: int) -> None:
+    def _keep(self, payload: P, table: Table, slots: list[int], size: int, live: int, places: int) -> None:
         if places:
             self.chunks[self._last_chunk] = Chunk(payload, table, np.array(slots), size, live, places)
             self.live_bytes += live
@@ -195,8 +197,11 @@ class Ledger:
                 elif 2 * chunk.live_bytes < chunk.size:
                     self._sparse[number] = None
 
-    def _next_sparse(self) -> Answer:
-        """Ask the writer to copy the few rows that keep a large chunk alive."""
+    def _next_sparse(self) -> Answer[P]:
+        """The answer to a put: `Done`, or a sparse chunk's rows for the writer to put again, as a compaction.
+
+        If 1 MB of a put of 100 MB is left, copying that 1 MB releases the 100. The ledger reads no payload.
+        """
         slack = min(SLACK, self.settings.max_bytes or SLACK)
         if not self._sparse or self.held_bytes <= 2 * self.live_bytes + slack:
             return _DONE
@@ -207,30 +212,26 @@ class Ledger:
         alive = places[..., CHUNK].any(axis=1)
         return self._found(table, table.named(slots[alive].tolist()), list(table.kinds), places[alive])
 
-    def _get(self, table: Table, get: m.Get) -> Answer:
+    def _get(self, table: Table, get: m.Get) -> Answer[P]:
         slots, columns = table.find(get.ids), get.columns
         if columns is None:
-            common: Any = table.read(slots, table.kinds)[..., CHUNK].all(axis=0)
-            columns = [name for name, everywhere in zip(table.kinds, common, strict=True) if everywhere]
+            present = table.read(slots, table.kinds)[..., CHUNK].T
+            columns = [name for name, chunks in zip(table.kinds, present, strict=True) if chunks.all()]
         columns = list(dict.fromkeys(columns))
         places = table.read(slots, columns)
         if not places[..., CHUNK].all():
-            number = int(places[..., CHUNK].all(axis=0).argmin())
+            name = columns[number := int(places[..., CHUNK].all(axis=0).argmin())]
             ids = [get.ids[row] for row in np.flatnonzero(places[:, number, CHUNK] == 0)]
-            raise InputError(
-                f"rows {some(ids)} of partition {table.name!r} have no column {columns[number]!r}"
-            )
+            raise InputError(f"rows {some(ids)} of partition {table.name!r} have no column {name!r}")
         return self._found(table, [], columns, places)
 
-    def _found(self, table: Table, ids: list[str], columns: list[str], places: Ints) -> Answer:
+    def _found(self, table: Table, ids: list[str], names: list[str], places: Ints) -> tuple[m.Found, list[P]]:
         numbers = sorted(set(places[..., CHUNK].ravel().tolist()) - {0})
-        found = m.Found(table.name, ids, self._kinds(table, columns), places[..., :LENGTH].tobytes(), numbers)
+        found = m.Found(table.name, ids, self._kinds(table, names), places[..., :LENGTH].tobytes(), numbers)
         return found, [self.chunks[number].payload for number in numbers]
 
     def _kinds(self, table: Table, columns: list[str]) -> dict[str, m.Kind]:
-        return {
-            name: table.kinds.get(name) or self._last_kinds.get(name, m.Kind("cells")) for name in columns
-        }
+        return {name: table.kinds.get(name) or self._last_kinds.get(name, _CELLS) for name in columns}
 
     def _free(self, partition: Partition, slots: list[int]) -> None:
         if slots:
@@ -251,17 +252,15 @@ class Ledger:
             raise InputError("this connection already holds a claim")
         if bool(claim.groups) != bool(claim.group_size):
             raise InputError("groups and group_size go together")
-        table, seat = partition.table, claim.seat
-        task = partition.tasks.get(claim.task) or partition.tasks.setdefault(
-            claim.task, Task(claim.task, table)
-        )
+        table, readers = partition.table, claim.readers
+        task = partition.tasks[claim.task] = partition.tasks.get(claim.task) or Task(claim.task, table)
         columns = list(dict.fromkeys([*claim.columns, *claim.by]))
         task.need(frozenset(columns + [m.GROUP] * bool(claim.groups)), claim.group_size)
-        joinable = (h for h in _lane(task, seat) if seat and seat.rank not in h.joined)
-        if not (holding := next(joinable, None)):
+        joinable = (one for one in task.shared_leases(readers) if claim.rank not in one.joined)
+        if not (lease := next(joinable, None)):
             slots, full = task.choose(claim)
-            last = not full and partition.sealed and self._nothing_comes(partition, task)
-            if not slots and last and (seat or not task.held):
+            last = not full and partition.sealed and self._no_row_will_be_ready(partition, task)
+            if not slots and last and (readers or not task.held):
                 if not task.held:
                     task.fail_broken_groups()
                 failed = f"; {len(task.failed):,} rows failed: see stats()" * bool(task.failed)
@@ -270,13 +269,13 @@ class Ledger:
                 return m.Waiting(_wanted(claim, task))
             lengths = table.read(slots, columns)[..., LENGTH].tobytes()
             granted = m.Granted(table.named(slots), self._kinds(table, columns), lengths)
-            holding = task.hold(slots, granted, seat)
-        holding.joined.add(seat.rank if seat else 0)
-        self.claims[owner] = partition, task, holding
-        return holding.granted
+            lease = task.hold(slots, granted, readers)
+        lease.joined.add(claim.rank)
+        self.claims[owner] = partition, task, lease
+        return lease.granted
 
     @staticmethod
-    def _nothing_comes(partition: Partition, task: Task) -> bool:
+    def _no_row_will_be_ready(partition: Partition, task: Task) -> bool:
         """Whether no row is still expected to gain its columns. One that another task failed on is not.
 
         Tasks that have yet to start are not waited for: stages that run one after another would deadlock.
@@ -288,35 +287,30 @@ class Ledger:
                     task.fail_lacking(slot, other.name)
         return not task.lacking
 
-    def _finish(self, owner: Hashable, finish: m.Finish) -> Answer:
+    def _finish(self, owner: Hashable, finish: m.Finish) -> Answer[P]:
         if owner not in self.claims:
             raise InputError("there is no claim to finish")
-        partition, task, holding = self.claims.pop(owner)
-        if holding not in task.holdings:
+        partition, task, lease = self.claims.pop(owner)
+        if lease not in task.leases:
             if finish.acknowledge:
                 raise StoreError(f"another rank of task {task.name!r} stopped, so the rows were given back")
         elif finish.acknowledge:
-            holding.finished += 1
-            if holding.finished >= (holding.seat.ranks if holding.seat else 1):
-                self._free_finished(partition, task.acknowledge(holding))
+            lease.finished += 1
+            if lease.finished >= (lease.readers.ranks if lease.readers else 1):
+                self._free_finished(partition, task.acknowledge(lease))
         else:  # ranks that are ahead go back too, so that all start again in step
-            for other in reversed(_lane(task, holding.seat) or [holding]):
-                task.give_back(other, finish.reason if other is holding else None, self.settings.attempts)
+            for other in reversed(task.shared_leases(lease.readers) or [lease]):
+                task.give_back(other, finish.reason if other is lease else None, self.settings.attempts)
         return _DONE
 
-    # The whole
+    # The whole store
 
-    def _stats(self) -> dict[str, Any]:
-        def of_task(task: Task) -> dict[str, Any]:
-            failed = dict(zip(task.table.named(task.failed), task.failed.values(), strict=True))
-            counts = {"lacking": task.lacking, "ready": len(task.ready), "claimed": len(task.held)}
-            return counts | {"acknowledged": task.acknowledged, "failed": failed}
-
+    def _stats(self) -> dict[str, object]:
         partitions = {
             name: {
                 "rows": len(partition.table.slots),
                 "sealed": partition.sealed,
-                "tasks": {name: of_task(task) for name, task in partition.tasks.items()},
+                "tasks": {name: task.stats() for name, task in partition.tasks.items()},
             }
             for name, partition in self.partitions.items()
         }
@@ -328,9 +322,8 @@ class Ledger:
             "partitions": partitions,
         }
 
-    def _snapshot(self) -> Answer:
-        partitions: list[Any] = []
-        payloads: list[Any] = []
+    def _snapshot(self) -> Answer[P]:
+        partitions, payloads = [], []
         for partition in self.partitions.values():
             table = partition.table
             places = table.read(list(table.slots.values()), table.kinds)
@@ -348,12 +341,6 @@ class Ledger:
         for name, task in tasks.items():
             task.resume(state.tasks[name])
         partition.tasks, partition.declared, partition.sealed = tasks, state.declared, state.sealed
-
-
-def _lane(task: Task, seat: m.Seat | None) -> list[Holding]:
-    if seat is None:
-        return []
-    return [h for h in task.holdings if h.seat and (h.seat.lane, h.seat.ranks) == (seat.lane, seat.ranks)]
 
 
 def _wanted(claim: m.Claim, task: Task) -> str:

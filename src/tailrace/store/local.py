@@ -11,8 +11,7 @@ import os
 import socket
 import sys
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import msgspec
 import numpy as np
@@ -21,9 +20,10 @@ from tailrace._child import Child
 from tailrace.errors import DeadlineError, StoreError
 from tailrace.store import messages as m
 from tailrace.store import wire
-from tailrace.store.link import Link, Pieces, Session
+from tailrace.store.link import Answer, Channel, Link, Pieces
 
-_MOST_IDLE = 8
+Transfer = tuple[memoryview, list[memoryview]]  # a message and its payloads
+_MOST_IDLE = 8  # sockets kept for reuse
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _LIBC.mmap.restype = ctypes.c_ssize_t
 _LIBC.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
@@ -69,9 +69,9 @@ class LocalLink(Link):
         self.idle: list[socket.socket] = []
         weakref.finalize(self, _close_all, self.idle)
 
-    def session(self) -> "Connection":
+    def channel(self) -> "LocalChannel":
         try:
-            return Connection(self, self.idle.pop())
+            return LocalChannel(self, self.idle.pop())
         except IndexError:
             connection = socket.socket(socket.AF_UNIX)
         _SOCKETS.add(connection)
@@ -79,7 +79,7 @@ class LocalLink(Link):
         if connection.connect_ex(f"\0{self.name}") or not wire.is_own_user(connection):
             connection.close()
             raise self.gone()
-        return Connection(self, connection)
+        return LocalChannel(self, connection)
 
     def gone(self) -> StoreError:
         try:
@@ -89,22 +89,23 @@ class LocalLink(Link):
             return StoreError("the store ended the connection")
         return StoreError("the store is closed, has died, or belongs to another machine or user")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return reach, (self.name,)
 
 
-class Connection(Session):
+class LocalChannel(Channel):
     def __init__(self, link: LocalLink, connection: socket.socket) -> None:
         self._link, self._socket = link, connection
         self._reusable = True
 
-    def exchange(self, request: m.Request, pieces: Pieces | None, timeout: float | None) -> m.Answer:
+    def exchange(self, request: m.Request, pieces: Pieces | None, timeout: float | None) -> Answer:
         data, found = self.transfer(m.encode(request), [] if pieces is None else [_payload(pieces)], timeout)
         reply = m.reply(data)
+        # Closing the socket is what ends an unfinished claim, and the server may hang up after a refusal.
         self._reusable = not isinstance(reply, m.Granted | m.Refused)
         return reply, found
 
-    def transfer(self, message: bytes, payloads: list[Any], timeout: float | None) -> tuple[Any, list[Any]]:
+    def transfer(self, message: bytes, payloads: Sequence[wire.Payload], timeout: float | None) -> Transfer:
         self._reusable = False  # until the whole reply is read
         try:
             if timeout != self._socket.gettimeout():
@@ -118,14 +119,14 @@ class Connection(Session):
         self._reusable = True
         return data, found
 
-    def close(self) -> None:
+    def __exit__(self, *_: object) -> None:
         if self._reusable and len(self._link.idle) < _MOST_IDLE and self._socket.fileno() >= 0:
             self._link.idle.append(self._socket)
         else:
             self._socket.close()
 
 
-def _payload(pieces: Pieces) -> Any:
+def _payload(pieces: Pieces) -> wire.Payload:
     size = sum(map(len, pieces))
     if size <= wire.MAX_INLINE:
         return b"".join(pieces)

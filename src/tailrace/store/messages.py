@@ -1,7 +1,7 @@
 """What clients and the ledger say to each other, as MessagePack. Payloads travel beside it, unread."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, TypeVar
 
 import msgspec
 import numpy as np
@@ -11,12 +11,15 @@ from numpy.typing import NDArray
 from tailrace.errors import ExhaustedError, FormatError, InputError, StoreError, TailraceError
 
 Ints = NDArray[np.int64]
-Count = Annotated[int, Meta(ge=1, le=2**62)]
+MOST = 2**62  # a larger count is as good as this one, which fits in a message
+Count = Annotated[int, Meta(ge=1, le=MOST)]
 Group = int | str | None
+P = TypeVar("P")  # a payload, in whatever form a transport keeps it
 
 GROUP = "group"  # the one column whose values the ledger knows
 PROMPT, RESPONSE = "prompt_ids", "response_ids"  # their checksums tell one sample from another
-# A place says where one column of one row is. A chunk is the payload of one put; 0 is no chunk.
+# A chunk is the payload of one put, numbered from 1. A "place" is four numbers for one column of one row: its
+# chunk (0 if the row lacks the column), its row number there, its ragged length, and its size.
 CHUNK, POSITION, LENGTH, BYTES = range(4)
 NO_LENGTH = -1  # of a column that is not ragged
 LONGEST_WAIT = 0.5  # a client asks again after this many seconds, so that it can give up in between
@@ -30,56 +33,54 @@ class Kind(Struct, array_like=True, frozen=True):
     trailing: tuple[int, ...] = ()
 
 
-class Message(Struct, tag=True, array_like=True):
-    pass
+class Message(Struct, tag=True, array_like=True): ...
 
 
-class Waits(Message, kw_only=True):
+class InPartition(Message):
+    partition: str
+
+
+class Waitable(InPartition, kw_only=True):
     wait: Annotated[float, Meta(ge=0, le=LONGEST_WAIT)] = 0.0
 
 
 class Sampled(Struct, array_like=True):
-    """Of a put that has rows of a rollout."""
+    """What `samples` needs to know of a put that has rows of a rollout."""
 
     calls: str  # a letter for each row: s for `stream`, g for `generate`, or a space for neither
     checksums: dict[str, list[int]]  # of each row's PROMPT and RESPONSE, where the put has them
     lineage: str  # the same for a batch and its `with_columns`
 
 
-class Put(Waits):
+class Put(Waitable):
     """Without a payload, it only asks whether there is room."""
 
-    partition: str
     ids: list[str]
     columns: dict[str, Kind]
     sizes: bytes  # rows x columns x (length, bytes)
     groups: list[Group] | None = None
     add: bool = True  # whether rows may be new
-    replacing: int = 0  # a chunk: only what is still in it is written
+    replacing: int = 0  # in a compaction, the old chunk: only what is still in it is written
     sampled: Sampled | None = None
 
 
-class Get(Message):
-    partition: str
+class Get(InPartition):
     ids: list[str]
     columns: list[str] | None = None
 
 
-class Drop(Message):
-    partition: str
+class Drop(InPartition):
     ids: list[str]
 
 
-class Seat(Struct, frozen=True):
-    """All ranks of a lane get the same claims, in the same order."""
+class Readers(Struct, frozen=True):
+    """The ranks that read one dataset together. They all get the same claims, in the same order."""
 
-    lane: int
-    rank: Annotated[int, Meta(ge=0)]
+    loader: int  # the number of a DataLoader's worker
     ranks: Count
 
 
-class Claim(Waits):
-    partition: str
+class Claim(Waitable):
     task: str
     columns: list[str]
     rows: Count | None = None
@@ -87,7 +88,8 @@ class Claim(Waits):
     by: list[str] = []
     groups: Count | None = None
     group_size: Count | None = None
-    seat: Seat | None = None
+    readers: Readers | None = None
+    rank: Annotated[int, Meta(ge=0)] = 0
 
 
 class Finish(Message):
@@ -97,25 +99,20 @@ class Finish(Message):
     reason: str | None = None
 
 
-class Declare(Message):
-    partition: str
+class Declare(InPartition):
     tasks: list[str]
 
 
-class Seal(Message):
-    partition: str
+class Seal(InPartition): ...
 
 
-class Clear(Message):
-    partition: str
+class Clear(InPartition): ...
 
 
-class Measure(Message):
-    pass
+class GetStats(Message): ...
 
 
-class Snapshot(Message):
-    pass
+class Snapshot(Message): ...
 
 
 class Progress(Struct):
@@ -135,8 +132,7 @@ class State(Struct):
     tasks: dict[str, Progress]
 
 
-class Restore(Message):
-    partition: str
+class Restore(InPartition):
     state: State
 
 
@@ -145,8 +141,7 @@ class Settings(Struct):
     attempts: Count
 
 
-class Done(Message):
-    pass
+class Done(Message): ...
 
 
 class Waiting(Message):
@@ -176,7 +171,7 @@ class Granted(Message):
 
 
 class Stats(Message):
-    stats: dict[str, Any]
+    stats: dict[str, object]
 
 
 class Contents(Message):
@@ -184,12 +179,14 @@ class Contents(Message):
     partitions: list[tuple[Found, State]]
 
 
-Request = Put | Get | Drop | Claim | Finish | Declare | Seal | Clear | Measure | Snapshot | Restore
+Request = Put | Get | Drop | Claim | Finish | Declare | Seal | Clear | GetStats | Snapshot | Restore
 Reply = Done | Waiting | Refused | Found | Granted | Stats | Contents
-Answer = tuple[Reply, Sequence[Any]]  # with payloads
+Answer = tuple[Reply, Sequence[P]]
 
 ERRORS = {error.__name__: error for error in (ExhaustedError, FormatError, InputError, StoreError)}
-_REQUESTS, _REPLIES = msgspec.msgpack.Decoder(Request), msgspec.msgpack.Decoder(Reply)
+_M = TypeVar("_M")
+_REQUESTS: "msgspec.msgpack.Decoder[Request]" = msgspec.msgpack.Decoder(Request)
+_REPLIES: "msgspec.msgpack.Decoder[Reply]" = msgspec.msgpack.Decoder(Reply)
 
 
 def encode(message: Message) -> bytes:
@@ -199,23 +196,23 @@ def encode(message: Message) -> bytes:
         raise InputError(f"the store takes only valid Unicode and 64-bit numbers: {error}") from None
 
 
-def request(data: Any) -> Request:
-    return _decode(_REQUESTS, data)  # type: ignore[no-any-return]
+def request(data: bytes | memoryview) -> Request:
+    return _decode(_REQUESTS, data)
 
 
-def reply(data: Any) -> Reply:
-    return _decode(_REPLIES, data)  # type: ignore[no-any-return]
+def reply(data: bytes | memoryview) -> Reply:
+    return _decode(_REPLIES, data)
 
 
-def _decode(decoder: "msgspec.msgpack.Decoder[Any]", data: Any) -> Any:
+def _decode(decoder: "msgspec.msgpack.Decoder[_M]", data: bytes | memoryview) -> _M:
     try:
         return decoder.decode(data)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise FormatError(f"a message is malformed: {error}") from None
 
 
-def refusal(error: TailraceError) -> Answer:
-    return Refused(type(error).__name__, str(error)), ()
+def refusal(error: TailraceError) -> Refused:
+    return Refused(type(error).__name__, str(error))
 
 
 def ints(data: bytes, *shape: int) -> Ints:

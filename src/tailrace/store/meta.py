@@ -1,13 +1,16 @@
 """Rows of a store, by reference."""
 
+# ruff: noqa: SLF001 (the functions after the class are its internal interface, kept off its public one)
+
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice, pairwise
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, Protocol, overload
 
 import numpy as np
 
 from tailrace._checks import some
+from tailrace.balance import Plan
 from tailrace.batch import Batch, Ragged, plans
 from tailrace.batch.columns import merged_info, need_names
 from tailrace.batch.ids import Ids
@@ -15,23 +18,37 @@ from tailrace.batch.indices import Ints, as_offsets, as_rows, has_repeats, offse
 from tailrace.batch.ragged import take_rows
 from tailrace.errors import InputError
 
-if TYPE_CHECKING:
-    from tailrace.balance import Plan
-    from tailrace.store.api import Store
+Lengths = dict[str, Ints | None]  # of each column's rows; None where the column is not ragged
+_Narrow = tuple[str, bytes]  # numbers in the smallest dtype that holds them
+
+
+class RowStore(Protocol):
+    """The part of `Store` that works on rows. `Store` itself is defined in terms of `BatchMeta`."""
+
+    def put(self, batch: Batch, partition: str = "train", *, timeout: float | None = None) -> "BatchMeta": ...
+    def get(self, rows: "BatchMeta", columns: Sequence[str] | None = None) -> Batch: ...
+    def update(self, meta: "BatchMeta", batch: Batch) -> "BatchMeta": ...
+    def drop(self, rows: "BatchMeta") -> None: ...
 
 
 class BatchMeta:
-    """Ids, column names and lengths, with no payload. It does not keep its rows from being freed."""
+    """Rows of a store as ids, column names and lengths, with no payload. It does not keep them from being freed.
+
+    It is cheap to send, and is taken, split, cut, selected and joined as a `Batch` is:
+
+        plan = tr.plan(meta.lengths("tokens"), ranks=2)
+        batches = [store.get(part) for part in meta.cut(plan, rank)]
+    """
 
     __slots__ = ("_ids", "_info", "_lengths", "_partition", "_sources", "_store")
 
     def __init__(
         self,
-        store: "Store",
+        store: RowStore,
         partition: str,
         ids: Ids,
-        lengths: dict[str, Ints | None],
-        info: Mapping[str, Any],
+        lengths: Lengths,
+        info: Mapping[str, object],
         sources: Ragged | None = None,
     ) -> None:
         """Only a store makes these. `sources` are the stored rows' ids, where `take` has renamed copies."""
@@ -39,7 +56,7 @@ class BatchMeta:
         self._info, self._sources = dict(info), sources
 
     @property
-    def store(self) -> "Store":
+    def store(self) -> RowStore:
         return self._store
 
     @property
@@ -73,22 +90,23 @@ class BatchMeta:
             raise InputError(f"column {column!r} is not ragged, so it has no lengths")
         return lengths.astype(np.int64)
 
-    def take(self, indices: Any) -> "BatchMeta":
+    def take(self, indices: object) -> "BatchMeta":
         """Copies of a row are named as in a Batch. They can be read, but are no rows of the store."""
         rows = as_rows(indices, len(self))
         renamed = self._sources is not None or has_repeats(rows)
-        return self._rows(rows, self._ids.take(rows), take_rows(self._stored, rows) if renamed else None)
+        sources = take_rows(stored_ids(self).packed, rows) if renamed else None
+        return self._rows(rows, self._ids.take(rows), sources)
 
-    def split(self, sizes: Any) -> list["BatchMeta"]:
+    def split(self, sizes: object) -> list["BatchMeta"]:
         runs = [slice(*run) for run in pairwise(as_offsets("sizes", sizes, len(self)).tolist())]
         sources = self._sources
         return [self._rows(run, self._ids[run], None if sources is None else sources[run]) for run in runs]
 
     @overload
-    def cut(self, plan: "Plan", rank: None = None) -> list[list["BatchMeta"]]: ...
+    def cut(self, plan: Plan, rank: None = None) -> list[list["BatchMeta"]]: ...
     @overload
-    def cut(self, plan: "Plan", rank: int) -> list["BatchMeta"]: ...
-    def cut(self, plan: "Plan", rank: int | None = None) -> list[list["BatchMeta"]] | list["BatchMeta"]:
+    def cut(self, plan: Plan, rank: int) -> list["BatchMeta"]: ...
+    def cut(self, plan: Plan, rank: int | None = None) -> list[list["BatchMeta"]] | list["BatchMeta"]:
         steps = plans.steps(plan, rank)
         if len(plan.order) != len(self):
             raise InputError(f"the plan is for {len(plan.order)} rows, but there are {len(self)}")
@@ -102,7 +120,7 @@ class BatchMeta:
                 raise KeyError(f"there is no column {name!r}; the columns are {self.columns}")
         return self._with({name: self._lengths[name] for name in names}, self._info)
 
-    def with_info(self, info: Mapping[str, Any] | None = None, /, **more: Any) -> "BatchMeta":
+    def with_info(self, info: Mapping[str, object] | None = None, /, **more: object) -> "BatchMeta":
         return self._with(self._lengths, {**self._info, **(info or {}), **more})
 
     def drop_info(self, *keys: str) -> "BatchMeta":
@@ -125,53 +143,58 @@ class BatchMeta:
         info = _common_info("concat", parts)
         parts = [part for part in parts if len(part)] or parts[:1]
         first = parts[0]
-        for part in parts:
-            if odd := part._lengths.keys() ^ first._lengths.keys():
-                raise InputError(f"only some of the parts have the columns {some(sorted(odd))}")
-        lengths: dict[str, Ints | None] = {}
+        if odd := {name for part in parts for name in part._lengths.keys() ^ first._lengths.keys()}:
+            raise InputError(f"only some of the parts have the columns {some(sorted(odd))}")
+        lengths: Lengths = {}
         for name in first._lengths:
             known = [own for part in parts if (own := part._lengths[name]) is not None]
             lengths[name] = np.concatenate(known, dtype=np.int64) if len(known) == len(parts) else None
         ids = Ids(Ragged.concat(part._ids.packed for part in parts)).checked()
         renamed = any(part._sources is not None for part in parts)
-        sources = Ragged.concat(part._stored for part in parts) if renamed else None
+        sources = Ragged.concat(stored_ids(part).packed for part in parts) if renamed else None
         return BatchMeta(first._store, first._partition, ids, lengths, info, sources)
-
-    @property
-    def _stored(self) -> Ragged:
-        return self._ids.packed if self._sources is None else self._sources
 
     def _rows(self, rows: Ints | slice, ids: Ids, sources: Ragged | None) -> "BatchMeta":
         lengths = {name: None if own is None else own[rows] for name, own in self._lengths.items()}
         return BatchMeta(self._store, self._partition, ids, lengths, self._info, sources)
 
-    def _with(self, lengths: dict[str, Ints | None], info: Mapping[str, Any]) -> "BatchMeta":
+    def _with(self, lengths: Lengths, info: Mapping[str, object]) -> "BatchMeta":
         return BatchMeta(self._store, self._partition, self._ids, lengths, info, self._sources)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        known: dict[tuple[str, bytes], tuple[str, bytes]] = {}  # pickle writes the same object once
+    def __reduce__(self) -> tuple[object, ...]:
+        known: dict[_Narrow, _Narrow] = {}  # columns often have equal lengths; pickle writes one object once
 
-        def narrow(numbers: Ints) -> tuple[str, bytes]:
+        def narrow(numbers: Ints) -> _Narrow:
             small = numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
             return known.setdefault(key := (small.dtype.str, small.tobytes()), key)
 
         lengths = {name: None if own is None else narrow(own) for name, own in self._lengths.items()}
         ids = self._ids.packed.values.numpy().tobytes(), narrow(self._ids.packed.lengths)
-        return _unpickle, (self._store, self._partition, ids, lengths, self._info, self._sources)
+        return _unpickle, (ids, lengths, self._store, self._partition, self._info, self._sources)
 
 
-def _unpickle(store: "Store", partition: str, ids: Any, lengths: Any, info: Any, sources: Any) -> BatchMeta:
-    def widen(numbers: tuple[str, bytes]) -> Ints:
+def stored_ids(meta: BatchMeta) -> Ids:
+    """The ids as the store knows them. After `take([0, 0])`, the rows "a#0" and "a#1" are both its "a"."""
+    return meta.ids if meta._sources is None else Ids(meta._sources)
+
+
+def with_written(meta: BatchMeta, lengths: Lengths, info: Mapping[str, object]) -> BatchMeta:
+    return meta._with(meta._lengths | lengths, {**meta.info, **info})
+
+
+def _unpickle(ids: tuple[bytes, _Narrow], lengths: dict[str, _Narrow | None], *rest: Any) -> BatchMeta:
+    def widen(numbers: _Narrow) -> Ints:
         return np.frombuffer(numbers[1], numbers[0]).astype(np.int64)
 
+    store, partition, info, sources = rest
     wide = {name: None if own is None else widen(own) for name, own in lengths.items()}
     packed = Ids.unchecked(bytearray(ids[0]), offsets_of(widen(ids[1])))
     return BatchMeta(store, partition, packed, wide, info, sources)
 
 
-def _common_info(action: str, parts: list[Any]) -> dict[str, Any]:
+def _common_info(action: str, parts: list[BatchMeta]) -> dict[str, object]:
     if not parts or not all(isinstance(part, BatchMeta) for part in parts):
         raise InputError(f"{action} needs one or more BatchMeta, not {reprlib.repr(parts)}")
-    if len(homes := {(part.store._link.name, part.partition) for part in parts}) > 1:
+    if len(homes := {(repr(part.store), part.partition) for part in parts}) > 1:
         raise InputError(f"{action} needs rows of one store and partition, not of {sorted(homes)}")
     return merged_info(part.info for part in parts)

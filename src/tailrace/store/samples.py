@@ -12,7 +12,7 @@ _HINT = "Rollouts number their groups alike: give each its own partition=, or Ro
 
 @dataclass(slots=True)
 class _Row:
-    call: str  # "s" or "g"
+    call: str  # as in `Sampled.calls`
     lineage: str = ""
     group: m.Group = None
     checksums: dict[str, int] = field(default_factory=dict)
@@ -39,10 +39,8 @@ class Samples:
             )
         for id, call, group in zip(put.ids, sampled.calls, put.groups or (), strict=False):
             if call != " " and id not in self._rows and self._members[group, "g" if call == "s" else "s"]:
-                raise InputError(
-                    f"row {id!r} would join group {group} of another rollout in partition "
-                    f"{put.partition!r}. {_HINT}"
-                )
+                where = f"group {group} of another rollout in partition {put.partition!r}"
+                raise InputError(f"row {id!r} would join {where}. {_HINT}")
 
     def note(self, put: m.Put) -> None:
         if (sampled := put.sampled) is None:
@@ -65,7 +63,7 @@ class Samples:
             self._leave_group(row)
 
     def _is_other(self, id: str, number: int, sampled: m.Sampled) -> bool:
-        """Whether a whole sample would replace one with other tokens. Part of one is an edit."""
+        """Whether another rollout's sample would replace the row. A put of only some token columns is an edit."""
         row, given = self._rows.get(id), sampled.checksums
         return (
             row is not None

@@ -10,8 +10,6 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
@@ -20,45 +18,42 @@ from tailrace.store import messages as m
 from tailrace.store import wire
 from tailrace.store.ledger import Ledger
 from tailrace.store.waits import ROOM, Waits
+from tailrace.store.wire import Payload
 
 
 class Server:
     def __init__(self, settings: m.Settings, most_files: int) -> None:
-        self._ledger = Ledger(settings)
+        self._ledger = Ledger[Payload](settings)
         self._lock = threading.Lock()
         self._waits = Waits(self._ledger)
-        self._conditions: weakref.WeakValueDictionary[bytes, threading.Condition] = (
-            weakref.WeakValueDictionary()
-        )
+        self._conditions = weakref.WeakValueDictionary[bytes, threading.Condition]()  # by topic
         self._most_files = most_files
 
     def serve(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(EOFError, OSError):
             try:
                 while True:
-                    self._answer(connection)
+                    data, payloads = wire.receive(connection, self._take, request=True)
+                    reply, found = self._handle(m.request(data), payloads, connection)
+                    wire.send(connection, m.encode(reply), found)
+                    del data, payloads, found  # or an idle connection would keep freed payloads in memory
             except InputError as error:  # where the next message starts is unknown now
-                wire.send(connection, m.encode(m.refusal(error)[0]))
+                wire.send(connection, m.encode(m.refusal(error)))
             finally:
                 with self._lock:
                     self._ledger.abandon(connection)
                     self._wake(self._waits.changed())
 
-    def _answer(self, connection: socket.socket) -> None:
-        data, payloads = wire.receive(connection, self._take, request=True)
-        reply, found = self._handle(m.request(data), payloads, connection)
-        wire.send(connection, m.encode(reply), found)
-
-    def _handle(self, request: m.Request, payloads: Sequence[Any], connection: socket.socket) -> m.Answer:
+    def _handle(self, request: m.Request, payloads: list[Payload], peer: socket.socket) -> m.Answer[Payload]:
         deadline = time.monotonic() + getattr(request, "wait", 0)
         topic = None
         with self._lock:
-            while isinstance((answer := self._ledger.handle(request, payloads, connection))[0], m.Waiting):
+            while isinstance((answer := self._ledger.handle(request, payloads, peer))[0], m.Waiting):
                 topic = self._waits.add(request)
                 if (left := deadline - time.monotonic()) <= 0:
                     return answer
                 self._conditions.setdefault(topic, threading.Condition(self._lock)).wait(left)
-                if _has_left(connection):
+                if _has_left(peer):
                     break
             if topic is not None:
                 self._wake([topic])
@@ -72,8 +67,8 @@ class Server:
             if condition := self._conditions.get(topic):
                 condition.notify(sys.maxsize if topic == ROOM else 1)
 
-    def _take(self, file: wire.File) -> Any:
-        """Descriptors are dealt lowest first. Once they run short, payloads move to this process's memory."""
+    def _take(self, file: wire.File) -> Payload:
+        """Once descriptors run short, which a high number shows, payloads move to this process's memory."""
         if file.descriptor < self._most_files:
             return file
         with os.fdopen(file.descriptor, "rb", closefd=False) as reader:

@@ -19,7 +19,7 @@ class Table:
         self.samples = Samples()
         self.kinds: dict[str, Kind] = {}  # as last written
         self.places: Ints = np.zeros((0, 0, 4), np.int64)  # slots x columns x place
-        self._numbers: dict[str, int] = {}
+        self._numbers: dict[str, int] = {}  # each column's index in `places`
         self._free: list[int] = []
 
     def find(self, ids: list[str]) -> list[int]:
@@ -27,9 +27,7 @@ class Table:
             return list(map(self.slots.__getitem__, ids))
         except KeyError:
             missing = some([id for id in ids if id not in self.slots])
-            raise InputError(
-                f"partition {self.name!r} has no rows {missing}: they were freed, or never put"
-            ) from None
+        raise InputError(f"partition {self.name!r} has no rows {missing}: they were freed, or never put")
 
     def add(self, ids: list[str]) -> list[int]:
         slots = [self._free.pop() for _ in range(min(len(ids), len(self._free)))]
@@ -68,7 +66,9 @@ class Table:
         rows = self.places.take(np.array(slots, np.int64), axis=0)
         if numbers == list(range(len(self._numbers))):
             return rows
-        return rows.take(numbers, axis=1) if -1 not in numbers else self._padded(rows).take(numbers, axis=1)
+        if -1 in numbers:  # an unknown column reads a last column of zeros
+            rows = np.concatenate([rows, np.zeros((len(rows), 1, 4), np.int64)], axis=1)
+        return rows.take(numbers, axis=1)
 
     def write(self, slots: Sequence[int], columns: Iterable[str], places: Ints) -> None:
         rows, numbers = np.array(slots, np.int64), [self._numbers[name] for name in columns]
@@ -83,10 +83,6 @@ class Table:
 
     def named(self, slots: Iterable[int]) -> list[str]:
         return list(map(self.ids.__getitem__, slots))
-
-    @staticmethod
-    def _padded(rows: Ints) -> Ints:
-        return np.concatenate([rows, np.zeros((len(rows), 1, 4), np.int64)], axis=1)
 
     def _grow(self, rows: int) -> None:
         old, self.places = self.places, np.zeros((rows, len(self._numbers), 4), np.int64)

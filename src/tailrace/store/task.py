@@ -11,19 +11,19 @@ from itertools import chain, islice
 import numpy as np
 
 from tailrace.errors import InputError
-from tailrace.store.messages import GROUP, LENGTH, Claim, Granted, Group, Progress, Seat
+from tailrace.store.messages import GROUP, LENGTH, Claim, Granted, Group, Progress, Readers
 from tailrace.store.table import Table
 
 _LACKS = "it lacks a column"  # how the reason starts for the one failure that a later write undoes
 
 
 @dataclass(eq=False)
-class Holding:
-    """The rows of one claim. With a seat, several ranks hold them together."""
+class Lease:
+    """The rows of one claim. All the ranks that read a dataset hold them together."""
 
     slots: dict[int, None]
     granted: Granted
-    seat: Seat | None
+    readers: Readers | None
     joined: set[int] = field(default_factory=set)
     finished: int = 0
 
@@ -34,15 +34,15 @@ class Task:
         self.columns: frozenset[str] | None = None  # as last claimed
         self.group_size: int | None = None
         self.ready: OrderedDict[int, Group] = OrderedDict()
-        self.held: dict[int, Holding] = {}
+        self.held: dict[int, Lease] = {}
         self.done: set[int] = set()
         self.failed: dict[int, str] = {}
         self.attempts: dict[int, int] = {}
-        self.holdings: dict[Holding, None] = {}
+        self.leases: dict[Lease, None] = {}
         self.acknowledged = 0
-        self.offers = 0  # how often rows with its columns were written or came back
+        self.enqueues = 0  # how often rows with its columns were written or came back, for `waits`
         self._members: dict[Group, dict[int, None]] = {}  # the ready rows of each group
-        self.whole: OrderedDict[Group, None] = OrderedDict()
+        self._whole: OrderedDict[Group, None] = OrderedDict()  # the groups that have `group_size` ready rows
 
     @property
     def lacking(self) -> int:
@@ -52,26 +52,27 @@ class Task:
         return not (slot in self.ready or slot in self.held or slot in self.done or slot in self.failed)
 
     def need(self, columns: frozenset[str], group_size: int | None) -> None:
+        """Rebuild the queue if a claim asks for something else than the last did."""
         if (columns, group_size) != (self.columns, self.group_size):
             self.columns, self.group_size = columns, group_size
-            self._withdraw(list(self.ready))
-            self.offer(list(self.table.slots.values()))
+            self._dequeue(list(self.ready))
+            self.enqueue(list(self.table.slots.values()))
 
-    def offer(self, slots: list[int], *, first: bool = False) -> None:
-        """Queue those of these rows that have the columns and are not spoken for."""
+    def enqueue(self, slots: list[int], *, first: bool = False) -> None:
+        """Make ready those of these rows that were lacking, and now have the columns."""
         if self.columns is None:
             return
-        if self.group_size:
+        if self.group_size:  # a put may have moved a ready row to another group
             groups = self.table.groups
-            self._withdraw([slot for slot in slots if self.ready.get(slot) != groups.get(slot)])
+            self._dequeue([slot for slot in slots if self.ready.get(slot) != groups.get(slot)])
         slots = self.table.having(slots, self.columns)
-        self.offers += bool(slots)
+        self.enqueues += bool(slots)
         for slot in slots if self.failed else ():
             if self.failed.get(slot, "").startswith(_LACKS):
                 del self.failed[slot]
         slots = list(filter(self.is_lacking, slots))
         for slot in reversed(slots) if first else slots:
-            group = self.ready[slot] = self.table.groups.get(slot) if self.group_size else None
+            self.ready[slot] = self.table.groups.get(slot) if self.group_size else None
             if first:
                 self.ready.move_to_end(slot, last=False)
         for slot in slots if self.group_size else ():
@@ -79,13 +80,13 @@ class Task:
                 members = self._members.setdefault(group, {})
                 members[slot] = None
                 if len(members) == self.group_size:
-                    self.whole[group] = None
-                    self.whole.move_to_end(group, last=not first)
+                    self._whole[group] = None
+                    self._whole.move_to_end(group, last=not first)
 
     def choose(self, claim: Claim) -> tuple[list[int], bool]:
         """The next rows, and whether they fill the claim."""
         if claim.groups:
-            groups = list(islice(self.whole, claim.groups))
+            groups = list(islice(self._whole, claim.groups))
             members = (islice(self._members[group], self.group_size) for group in groups)
             return list(chain.from_iterable(members)), len(groups) == claim.groups
         most = claim.rows or len(self.ready) + 1
@@ -105,27 +106,31 @@ class Task:
                 return slots, bool(slots) and int(totals[-1]) == claim.tokens
             count *= 2
 
-    def hold(self, slots: list[int], granted: Granted, seat: Seat | None) -> Holding:
-        holding = Holding(dict.fromkeys(slots), granted, seat)
-        self._withdraw(slots)
-        self.held.update(dict.fromkeys(slots, holding))
-        self.holdings[holding] = None
-        return holding
+    def hold(self, slots: list[int], granted: Granted, readers: Readers | None) -> Lease:
+        lease = Lease(dict.fromkeys(slots), granted, readers)
+        self._dequeue(slots)
+        self.held.update(dict.fromkeys(slots, lease))
+        self.leases[lease] = None
+        return lease
 
-    def acknowledge(self, holding: Holding) -> list[int]:
-        slots = self._let_go(holding)
+    def shared_leases(self, readers: Readers | None) -> list[Lease]:
+        """Those that the ranks of one dataset share, oldest first."""
+        return [one for one in self.leases if one.readers == readers] if readers else []
+
+    def acknowledge(self, lease: Lease) -> list[int]:
+        slots = self._end(lease)
         self.done.update(slots)
         self.acknowledged += len(slots)
         return slots
 
-    def give_back(self, holding: Holding, reason: str | None, most_attempts: int) -> None:
-        slots = self._let_go(holding)
+    def give_back(self, lease: Lease, reason: str | None, most_attempts: int) -> None:
+        slots = self._end(lease)
         if reason is not None:
             for slot in slots:
                 self.attempts[slot] = self.attempts.get(slot, 0) + 1
                 if self.attempts[slot] >= most_attempts:
                     self.failed[slot] = reason
-        self.offer(slots, first=True)
+        self.enqueue(slots, first=True)
 
     def fail_lacking(self, slot: int, other: str) -> None:
         self.failed[slot] = f"{_LACKS}, and task {other!r} failed on it"
@@ -133,16 +138,21 @@ class Task:
     def fail_broken_groups(self) -> None:
         reason = f"the partition ended with fewer than {self.group_size} rows of its {GROUP}"
         self.failed.update(dict.fromkeys(self.ready, reason))
-        self._withdraw(list(self.ready))
+        self._dequeue(list(self.ready))
 
     def forget(self, slots: list[int]) -> None:
-        self._withdraw(slots)
+        self._dequeue(slots)
         self.done.difference_update(slots)
         for slot in slots if self.held or self.failed or self.attempts else ():
             self.failed.pop(slot, None)
             self.attempts.pop(slot, None)
-            if holding := self.held.pop(slot, None):
-                del holding.slots[slot]
+            if lease := self.held.pop(slot, None):
+                del lease.slots[slot]
+
+    def stats(self) -> dict[str, object]:
+        failed = dict(zip(self.table.named(self.failed), self.failed.values(), strict=True))
+        counts = {"lacking": self.lacking, "ready": len(self.ready), "claimed": len(self.held)}
+        return {**counts, "acknowledged": self.acknowledged, "failed": failed}
 
     def progress(self) -> Progress:
         ids = self.table.ids
@@ -157,18 +167,18 @@ class Task:
         slots = self.table.find(list(progress.attempts))
         self.attempts = dict(zip(slots, progress.attempts.values(), strict=True))
 
-    def _let_go(self, holding: Holding) -> list[int]:
-        del self.holdings[holding]
-        for slot in holding.slots:
+    def _end(self, lease: Lease) -> list[int]:
+        del self.leases[lease]
+        for slot in lease.slots:
             del self.held[slot]
-        return list(holding.slots)
+        return list(lease.slots)
 
-    def _withdraw(self, slots: list[int]) -> None:
+    def _dequeue(self, slots: list[int]) -> None:
         for slot in slots:
             if (group := self.ready.pop(slot, None)) is not None:
                 members = self._members[group]
                 del members[slot]
                 if len(members) < (self.group_size or 0) or not members:
-                    self.whole.pop(group, None)
+                    self._whole.pop(group, None)
                 if not members:
                     del self._members[group]

@@ -6,7 +6,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,7 +16,8 @@ MAX_INLINE = 2**17
 MAX_MESSAGE = 2**30
 MAGIC = b"trs1"
 PREFIX = struct.Struct("<4sQI")  # magic, size of the message, number of payloads; their sizes follow it
-_BY_DESCRIPTOR = -1
+_BY_DESCRIPTOR = -1  # in place of a size
+_T = TypeVar("_T")
 
 
 class File:
@@ -27,6 +28,9 @@ class File:
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         close(self.descriptor)
+
+
+Payload = bytes | memoryview | File
 
 
 def is_own_user(connection: socket.socket) -> bool:
@@ -55,9 +59,10 @@ def accept_all(listener: socket.socket, serve: Callable[[socket.socket], None]) 
             connection.close()
 
 
-def send(connection: socket.socket, message: bytes, payloads: Sequence[Any] = ()) -> None:
+def send(connection: socket.socket, message: bytes, payloads: Sequence[Payload] = ()) -> None:
     sizes = [_BY_DESCRIPTOR if isinstance(payload, File) else len(payload) for payload in payloads]
-    pending = [PREFIX.pack(MAGIC, len(message), len(sizes)), struct.pack(f"<{len(sizes)}q", *sizes), message]
+    head = PREFIX.pack(MAGIC, len(message), len(sizes)) + struct.pack(f"<{len(sizes)}q", *sizes)
+    pending: list[bytes | memoryview] = [head, message]  # joined, so that a small message is one system call
     for payload in payloads:
         if isinstance(payload, File) or len(pending) > 32:
             connection.sendall(b"".join(pending), socket.MSG_NOSIGNAL)
@@ -71,8 +76,8 @@ def send(connection: socket.socket, message: bytes, payloads: Sequence[Any] = ()
 
 
 def receive(
-    connection: socket.socket, take: Callable[[File], Any], *, request: bool
-) -> tuple[Any, list[Any]]:
+    connection: socket.socket, take: Callable[[File], _T], *, request: bool
+) -> tuple[memoryview, list[memoryview | _T]]:
     """`take` gets each file as it arrives, so that few descriptors are open at once."""
     magic, size, count = PREFIX.unpack(_read(connection, PREFIX.size))
     if magic != MAGIC:
@@ -80,7 +85,7 @@ def receive(
     if request and (size > MAX_MESSAGE or count > 1):
         raise FormatError(f"a message of {size:,} bytes and {count:,} payloads is too large")
     body = _read(connection, 8 * count + size)
-    payloads = []
+    payloads: list[memoryview | _T] = []
     for length in struct.unpack_from(f"<{count}q", body):
         if length == _BY_DESCRIPTOR:
             byte, descriptors, _, _ = socket.recv_fds(connection, 1, 1)

@@ -11,6 +11,7 @@ from tailrace import _checks
 from tailrace.batch import Batch
 from tailrace.batch.columns import column_names, same
 from tailrace.store import BatchMeta
+from tailrace.store.api import repeatable_get
 from tailrace.workers.rows import aligned
 
 _T = TypeVar("_T")
@@ -112,7 +113,7 @@ def fetched(
         own = None if names is None else [name for name in names if name in meta.columns or name not in known]
         if readers is None:
             return convert(meta.store.get(meta, columns=own))
-        readers[meta] = meta.store._reader(meta, own)
+        readers[meta] = repeatable_get(meta, own)
         return convert(readers[meta](None))
 
     return arguments.map(BatchMeta, fetch)
