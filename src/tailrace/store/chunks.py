@@ -52,7 +52,7 @@ class ChunkWriter(cells.Writer):
         text = msgspec.msgpack.encode(header)
         self.pieces.insert(0, len(text).to_bytes(8, "little") + text + bytes(-(8 + len(text)) % _ALIGNMENT))
 
-    def raw(self, data: Any) -> Span:  # type: ignore[override]
+    def raw(self, data: Any) -> Span:
         view = memoryview(data).cast("B") if len(data) else b""
         if padding := -self._end % _ALIGNMENT:
             self.pieces.append(bytes(padding))
