@@ -1,0 +1,132 @@
+r"""The final number in a text, as models and data sets write it. Its time is linear in the text's length.
+
+The first of these that a text has is its answer: the last `\boxed{}`, the last `#### 18`, the last "the answer
+is 18", the last number. LaTeX and Unicode are first rewritten to plain forms such as `-1/2` and `3e8`, so that
+one pattern reads every number.
+"""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable
+from fractions import Fraction
+from typing import NamedTuple
+
+MOST_DIGITS = 1000  # in a number or by its exponent; a longer one counts as none, since 1e999999999 takes minutes
+SCALES = {"%": Fraction(1, 100), "percent": Fraction(1, 100)} | {
+    word: Fraction(1000**power) for power, word in enumerate(("thousand", "million", "billion", "trillion"), 1)
+}
+
+_DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3}(?!\d))++|\d++)(?:\.\d++)?+|(?<!\.)\.\d++)(?:e[-+]?\d++)?+"
+_CURRENCY = "[$€£¥₹]"
+_NUMBER = re.compile(
+    rf"""(?<![a-z\d])                                   # the 2 of CO2 is no number
+    (?:(?<![-)\]}}%])(?P<minus>-){_CURRENCY}?+)?        # the hyphen of 3-4 or (3)-4 is no sign
+    (?:(?P<whole>\d++)[ ](?=\d++/\d))?                  # as in 2 1/2
+    (?P<top>{_DECIMAL})(?:[ ]?/[ ]?(?P<bottom>-?{_DECIMAL}))?
+    (?:[ ]?(?P<scale>%|(?:{"|".join(filter(str.isalpha, SCALES))})\b))?""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_OPERAND = r"\s*+(?:\{\s*+(-?[\d.,]++)\s*+\}|(\d))"
+_EXPONENT = r"10 ?\^ ?(?:[{(]([-+]?\d++)[})]|([-+]?\d++))"
+_SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+_REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
+    (r"[\N{MINUS SIGN}\N{EN DASH}\N{FULLWIDTH HYPHEN-MINUS}]", "-"),
+    (r"[⁰¹²³⁴-⁹⁻]++", lambda found: f"^{found[0].translate(_SUPERSCRIPTS)}"),
+    (r"[¼-¾⅐-⅞]", lambda found: " " + re.sub(r"\D", "/", unicodedata.normalize("NFKC", found[0]))),
+    (r"\{,\}|,\\!", ","),
+    (r"(?<=\d)(?:\\[,; ]|[\N{THIN SPACE}\N{NARROW NO-BREAK SPACE}])(?=\d{3}(?!\d))", ","),
+    (r"\\(?:text[a-z]{0,3}|math[a-z]{2}|mbox|boldsymbol)\s*+\{([^{}]*+)\}", r" \1 "),
+    (r"\\([$%])", r"\1"),
+    (r"\\approx|≈", "="),
+    (r"\^\{?\\circ\}?|\\(?:left|right|displaystyle|q?quad)\b|\\[,;:! ()\[\]]|\*\*|__|[`~]", " "),
+    (r"(?<=[a-z])\s*+\^(?:[23]|\{[23]\})(?!\d)", ""),  # of a unit, as in cm^2
+    (rf"(-?)\\[cdt]?frac{_OPERAND}{_OPERAND}", r" \1\2\3/\4\5"),
+    (rf"(?<=\d)\s*+(?:\\times|\\cdot|[\N{{MULTIPLICATION SIGN}}·x*])\s*+{_EXPONENT}", r"e\1\2"),
+    (rf"(?<![\d.]){_EXPONENT}", r"1e\1\2"),
+    (r"[^\S\n]++", " "),
+]
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*+\{(?!\s*+\})")
+# What may stand between an announcement and its number, as in "The answer is: about $x = 3 * 6 = 18$".
+_LEAD = rf"(?:[\s:*_\"']|{_CURRENCY}|about|approximately|(?:[a-z] ?)?=|[-+*/x\N{{MULTIPLICATION SIGN}}÷\d.,()$ ]{{1,80}}+=){{0,16}}+"
+_ANNOUNCEMENTS = [
+    re.compile(rf"####(?! ?\d\d?[.):] ?[a-z]){_LEAD}", re.IGNORECASE),  # "#### 2. Add them" is a heading
+    re.compile(rf"answer(?: is| ?[:=])(?![\s:]{{0,9}}\n ?1[.)] ){_LEAD}", re.IGNORECASE),  # "1." opens a list
+]
+# A number next to one of these is only a part of an expression, as in `2\sqrt{3}`.
+_PART_BEFORE = re.compile(r"(?:\^|√|\\sqrt|\\[cdt]?frac|\}(?=\{))[ {(]{0,2}$")
+_PART_AFTER = re.compile(r" ?(?:\^|√|π|\\sqrt|\\pi)|[abijnxyz]\b")
+_OPERATOR = re.compile(r"[-+*/<>≤≥±^√π\\]")
+
+
+class Number(NamedTuple):
+    value: Fraction
+    scale: Fraction = Fraction(1)  # 1/100 after a percent sign, 10**6 after "million"
+
+    def matches(self, reference: "Number") -> bool:
+        """50% matches 50 and 0.5, since data sets write it either way, but not 0.5%."""
+        if 1 in (self.scale, reference.scale) and self.value == reference.value:
+            return True
+        mine, theirs = self.value * self.scale, reference.value * reference.scale
+        # A reference such as 0.3333333333333333 has been through a float, and stands for 1/3.
+        return mine == theirs or (theirs.denominator > 1 and abs(mine - theirs) <= abs(theirs) / 10**15)
+
+
+def last_box(text: str) -> str | None:
+    r"""What the last `\boxed{}` holds that is not empty. One that is never closed runs to the end."""
+    if (opening := _last(_BOX.finditer(text))) is None:
+        return None
+    depth, rest = 1, text[opening.end() :]
+    for brace in re.finditer(r"\\.|[{}]", rest):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return rest[: brace.start()]
+    return rest
+
+
+def final_number(text: str) -> Number | None:
+    """The answer in a response or a worked solution."""
+    if (boxed := last_box(text)) is not None:
+        return only_number(boxed)
+    text = _plain(text)
+    for announcement in _ANNOUNCEMENTS:
+        following = (_NUMBER.match(text, found.end()) for found in announcement.finditer(text))
+        if number := _last(filter(None, following)):
+            return _read(number)
+    return _read(number) if (number := _last(_NUMBER.finditer(text))) else None
+
+
+def only_number(text: str) -> Number | None:
+    """The number that a text is, apart from units and an `x =` before it. `(1, 2)` and `x + 1` are none."""
+    text = _plain(text).rpartition("=")[2].strip(" \n$").replace("- ", "-")
+    text = re.sub(r"(?<=\d) (?=\d{3}(?![\d/]))", ",", text)
+    number = _NUMBER.search(text)
+    if not number or _OPERATOR.search(text, 0, number.start()) or re.search(r"[\d+\\]", text[number.end() :]):
+        return None
+    return _read(number)
+
+
+def _last(matches: Iterable[re.Match[str]]) -> re.Match[str] | None:
+    return max(matches, key=re.Match.start, default=None)
+
+
+def _plain(text: str) -> str:
+    for pattern, replacement in _REWRITES:
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
+def _read(number: re.Match[str]) -> Number | None:
+    text, (start, end) = number.string, number.span()
+    if _PART_BEFORE.search(text, max(start - 10, 0), start) or _PART_AFTER.match(text, end):
+        return None
+    exponents = re.findall(r"[eE][-+]?(\d+)", number[0])
+    if end - start > MOST_DIGITS or any(int(exponent) > MOST_DIGITS for exponent in exponents):
+        return None
+    whole, top, bottom = (
+        Fraction((number[name] or default).replace(",", ""))
+        for name, default in (("whole", "0"), ("top", "0"), ("bottom", "1"))
+    )
+    if not bottom:
+        return None
+    sign = -1 if number["minus"] else 1
+    return Number(sign * (whole + top / bottom), SCALES.get((number["scale"] or "").lower(), Fraction(1)))
