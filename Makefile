@@ -50,7 +50,7 @@ BENCH_WITH_PEERS := bench-plans bench-containers bench-store bench-prompts bench
 demo: .venv/installed
 	rm -rf runs/demo
 	$(BIN)/tailrace rollout examples/prompts.jsonl --model $(MODEL) --out runs/demo \
-		--engines 2 -n 4 --max-new-tokens 192
+		--engines 2 -n 4 --max-new-tokens 192 --score examples/score.py:mentions
 
 # Starts afresh. To resume, or for other options, run the example itself.
 grpo: .venv/installed

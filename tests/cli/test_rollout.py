@@ -68,12 +68,12 @@ def test_an_agent_in_the_current_folder_chats_and_its_run_has_a_report(run, argu
     (tmp_path / "chatting.py").write_text(AGENT)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.setattr("tailrace.cli.sampling.LOG_SECONDS", 0.001)
+    monkeypatch.setattr("tailrace.cli.terminal.LOG_SECONDS", 0.001)
     status, out, err = run(
         *arguments, "--agent", "chatting:act", "-n", 2, "--engines", 1, "--max-new-tokens", 9
     )
     assert status == 0, err
-    assert all(text in out for text in ("4 episodes, ", "Turns: mean 2.00, max 2", "Mean reward: 8\n"))
+    assert all(text in out for text in ("4 episodes, ", "Turns: mean 2.00, max 2", "Mean reward: 8 "))
     assert max(map(int, re.findall(r"(\d+) of 4 episodes", err))) <= 4
     assert run("report", tmp_path / "run")[0] == 0
     assert "user:sure?" in (tmp_path / "run" / "report.html").read_text()

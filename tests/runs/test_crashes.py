@@ -6,7 +6,7 @@ import os
 import resource
 import shutil
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pandas as pd
@@ -15,6 +15,7 @@ import pytest
 import tailrace.runs
 from tailrace.batch import files as batch_files
 from tailrace.runs import Run, RunReader
+from tailrace.runs.revisable import RevisableRun
 
 ANSWERS = [None, 4, "four"]  # each of which has the earlier shards written again
 
@@ -44,31 +45,54 @@ def check_and_continue(folder, rows):
     return held
 
 
-def test_a_kill_at_any_line(tmp_path, rows):
-    """A kill leaves the files as they are at that moment, so a copy stands for it."""
-    folder, copies, completed = tmp_path / "run", {}, 0
+@contextmanager
+def copied_at_each_line(folder, label=lambda: None):
+    """A kill leaves the files as they are at that moment, so a copy stands for it. Keys begin with `label()`."""
+    copies = {}
     homes = (*tailrace.runs.__path__, batch_files.__file__)
 
     def trace(frame, *_):
         if not frame.f_code.co_filename.startswith(homes):
             return None
-        files = (completed, *sorted((path, path.stat().st_size) for path in folder.rglob("*")))
+        files = (label(), *sorted((path, path.stat().st_size) for path in folder.rglob("*")))
         if folder.exists() and files not in copies:
-            copies[files] = shutil.copytree(folder, tmp_path / str(len(copies)))
+            copies[files] = shutil.copytree(folder, folder.with_name(str(len(copies))))
         return trace
 
     tracer = sys.gettrace()
     sys.settrace(trace)
     try:
-        with Run(folder) as run:
-            for _ in ANSWERS:
-                add(run, rows)
-                completed += 1
+        yield copies
     finally:
         sys.settrace(tracer)
+
+
+def test_a_kill_at_any_line(tmp_path, rows):
+    completed = 0
+    with copied_at_each_line(tmp_path / "run", lambda: completed) as copies, Run(tmp_path / "run") as run:
+        for _ in ANSWERS:
+            add(run, rows)
+            completed += 1
     assert sum(not (copy / "samples").exists() and files[0] > 0 for files, copy in copies.items()) == 2
-    for (completed, *_), copy in copies.items():
-        assert check_and_continue(copy, rows) - completed in (0, 1)
+    for (added, *_), copy in copies.items():
+        assert check_and_continue(copy, rows) - added in (0, 1)
+
+
+def test_a_kill_at_any_line_of_a_rewrite_leaves_settings_and_samples_that_agree(tmp_path, rows):
+    with RevisableRun(tmp_path / "run", settings={"reward": 1}) as run:
+        for group in range(2):
+            run.add(rows(group, reward=[1, 1]), metrics={})
+        with copied_at_each_line(run.path) as copies:
+            run.rewrite(lambda shard: shard.with_columns(reward=[2, 2]), lambda: {"reward": 2})
+    outcomes = set()
+    for copy in copies.values():
+        reader = RunReader(copy)
+        expected = [reader.settings["reward"]] * 4
+        assert [cell for shard in reader.shards() for cell in shard["reward"].to_pylist()] == expected
+        Run(copy, settings=reader.settings).close()
+        assert pd.read_parquet(copy / "samples")["reward"].tolist() == expected
+        outcomes.add(expected[0])
+    assert outcomes == {1, 2}
 
 
 @pytest.mark.parametrize("missing", [1, 2, 500])

@@ -71,6 +71,22 @@ def test_ctrl_c_stops_the_servers_and_the_same_command_finishes(job, servers):
     assert job.is_complete()
 
 
+def test_a_run_that_is_killed_as_it_grows_keeps_its_samples_and_has_none_twice(job, servers):
+    score = ["--score", "number", "--answer-column", "row"]
+    job.prepare(servers, 80, n=2)
+    assert job.run(*score)[0] == 0
+    first, shards = job.samples(), len(job.shards())
+    start_and_stall(job, servers, *score, "-n", 4)
+    job.until(lambda: len(job.shards()) > shards)
+    assert job.wait(signal.SIGKILL)[0] == -signal.SIGKILL
+    halfway = job.samples()
+    assert first.items() < halfway.items() and len(halfway) < 320
+    job.prepare(servers, 80, n=4)
+    status, out, _ = job.run(*score)
+    assert (status, json.loads(out)["rewarded"], job.is_complete()) == (0, 320, True)
+    assert halfway.items() < job.samples().items()
+
+
 @pytest.mark.parametrize("limit", [2_000, 20_000], ids=["in a shard", "in the journal"])
 def test_after_a_full_disk_the_same_command_finishes(job, servers, limit):
     """A limit on the size of files stands for the disk."""
@@ -163,7 +179,7 @@ def test_the_summary_counts_episodes_and_what_the_model_wrote(job, servers):
     job.arguments.remove("--json")
     out = job.run("--agent", f"{AGENTS}:agent")[1]
     assert all(
-        text in out for text in ("8 episodes, ", "Turns: mean 1.50, max 3", "reward: 0.25\n", "10 rows for")
+        text in out for text in ("8 episodes, ", "Turns: mean 1.50, max 3", "reward: 0.25 ", "10 rows for")
     )
 
 

@@ -92,7 +92,9 @@ def _reference(answer: object) -> Number | None:
         return None
     text = _conclusion(str(answer))
     # A worked solution is read like a response. A bare answer must be one number, or `(1, 2)` would pass for 2.
-    is_solution = re.search(r"####|\\boxed|\\fbox|(?i:answer)", text) or len(re.findall(r"\b[^\W\d]{2,} ", text)) > 2
+    is_solution = (
+        re.search(r"####|\\boxed|\\fbox|(?i:answer)", text) or len(re.findall(r"\b[^\W\d]{2,} ", text)) > 2
+    )
     return final_number(text) if is_solution else only_number(text)
 
 

@@ -1,11 +1,14 @@
 """The user's function that a flag names, as `MODULE:FUNCTION` or `FILE.py:FUNCTION`."""
 
+import hashlib
 import importlib
 import importlib.util
 import inspect
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
@@ -40,6 +43,23 @@ def load(flag: str, given: str, arguments: Sequence[str]) -> Callable[..., Any]:
     except TypeError as error:
         raise InputError(f"{flag}: {given} must be a function of ({', '.join(arguments)}): {error}") from None
     return function
+
+
+def code_digest(function: Callable[..., object]) -> str:
+    """Changes when the file that defines the function is edited, or a module beside it that has been imported."""
+    while isinstance(function, partial):
+        function = function.func
+    files = {
+        name: getattr(module, "__dict__", {}).get("__file__") for name, module in sys.modules.copy().items()
+    }
+    digest = hashlib.sha256()
+    if own := files.get(function.__module__):
+        for file in sorted(
+            {file for file in files.values() if file and Path(file).parent == Path(own).parent}
+        ):
+            with suppress(OSError):
+                digest.update(Path(file).read_bytes())
+    return digest.hexdigest()[:16]
 
 
 def _is_dotted(name: str) -> bool:

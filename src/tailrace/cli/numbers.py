@@ -11,9 +11,12 @@ from collections.abc import Callable, Iterable
 from fractions import Fraction
 from typing import NamedTuple
 
-MOST_DIGITS = 1000  # in a number or by its exponent; a longer one counts as none, since 1e999999999 takes minutes
+MOST_DIGITS = (
+    1000  # in a number or by its exponent; a longer one counts as none, since 1e999999999 takes minutes
+)
 SCALES = {"%": Fraction(1, 100), "percent": Fraction(1, 100)} | {
-    word: Fraction(1000**power) for power, word in enumerate(("thousand", "million", "billion", "trillion"), 1)
+    word: Fraction(1000**power)
+    for power, word in enumerate(("thousand", "million", "billion", "trillion"), 1)
 }
 
 _DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3}(?!\d))++|\d++)(?:\.\d++)?+|(?<!\.)\.\d++)(?:e[-+]?\d++)?+"
@@ -41,13 +44,15 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\^\{?\\circ\}?|\\(?:left|right|displaystyle|q?quad)\b|\\[,;:! ()\[\]]|\*\*|__|[`~]", " "),
     (r"(?<=[a-z])\s*+\^(?:[23]|\{[23]\})(?!\d)", ""),  # of a unit, as in cm^2
     (rf"(-?)\\[cdt]?frac{_OPERAND}{_OPERAND}", r" \1\2\3/\4\5"),
+    (" --", " "),
     (rf"(?<=\d)\s*+(?:\\times|\\cdot|[\N{{MULTIPLICATION SIGN}}·x*])\s*+{_EXPONENT}", r"e\1\2"),
     (rf"(?<![\d.]){_EXPONENT}", r"1e\1\2"),
     (r"[^\S\n]++", " "),
 ]
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*+\{(?!\s*+\})")
 # What may stand between an announcement and its number, as in "The answer is: about $x = 3 * 6 = 18$".
-_LEAD = rf"(?:[\s:*_\"']|{_CURRENCY}|about|approximately|(?:[a-z] ?)?=|[-+*/x\N{{MULTIPLICATION SIGN}}÷\d.,()$ ]{{1,80}}+=){{0,16}}+"
+_CALCULATION = r"[-+*/x\N{MULTIPLICATION SIGN}÷\d.,()$ ]{1,80}+="
+_LEAD = rf"(?:[\s:*_\"']|{_CURRENCY}|about|approximately|(?:[a-z] ?)?=|{_CALCULATION}){{0,16}}+"
 _ANNOUNCEMENTS = [
     re.compile(rf"####(?! ?\d\d?[.):] ?[a-z]){_LEAD}", re.IGNORECASE),  # "#### 2. Add them" is a heading
     re.compile(rf"answer(?: is| ?[:=])(?![\s:]{{0,9}}\n ?1[.)] ){_LEAD}", re.IGNORECASE),  # "1." opens a list

@@ -17,7 +17,7 @@ SHOWN, CHECKED = 5, 500  # rows
 WIDTH = 300  # characters of a cell
 
 
-def _with_line_breaks(text: str | None) -> str | None:
+def with_line_breaks(text: str | None) -> str | None:
     r"""A shell passes `\n` on as two characters. Before a small letter they are LaTeX, as in `\neq`."""
     return text and re.sub(r"(?<!\\)\\n(?![a-z])", "\n", text)
 
@@ -33,11 +33,11 @@ Encoding = Annotated[str | None, Option(help="Of text that is not UTF-8 or UTF-1
 System = Annotated[str | None, Option(help="A system message for every prompt.")]
 PromptFormat = Annotated[
     str | None,
-    Option(help=r"The prompt as text around columns: '{context}\n{question}'.", callback=_with_line_breaks),
+    Option(help=r"The prompt as text around columns: '{context}\n{question}'.", callback=with_line_breaks),
 ]
 Prefill = Annotated[
     str | None,
-    Option(help="Text with which every response begins, such as '<think>'.", callback=_with_line_breaks),
+    Option(help="Text with which every response begins, such as '<think>'.", callback=with_line_breaks),
 ]
 TemplateKwargs = Annotated[
     str | None, Option(metavar="JSON", help="""For the chat template: '{"enable_thinking": false}'.""")

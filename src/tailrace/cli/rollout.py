@@ -1,17 +1,16 @@
 """`tailrace rollout`: a prompt file to a folder of samples."""
 
 import json
-import os
+import math
 import sys
-from contextlib import redirect_stdout
-from dataclasses import asdict
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
-from tailrace._checks import real_number, whole_number
-from tailrace.cli import functions, summary, terminal
+from tailrace._checks import one_of, real_number, whole_number
+from tailrace.cli import functions, terminal
 from tailrace.cli.launch import Launch, LaunchArgs, LaunchPython, launched
 from tailrace.cli.model import look_up
 from tailrace.cli.prompts import (
@@ -25,16 +24,27 @@ from tailrace.cli.prompts import (
     TemplateKwargs,
     parse_template_kwargs,
     show_first,
+    with_line_breaks,
 )
+from tailrace.cli.scores import TIMEOUT, choose_score
+from tailrace.cli.settings import check_continues, settings_of
+from tailrace.cli.summary import show, show_rewards, summarize
 from tailrace.engines import VLLM, Engine, Local, SGLang
 from tailrace.errors import InputError, RolloutError
 from tailrace.prompts.reader import Prompts, open_table
 from tailrace.prompts.tokenizing import TOO_LONG, Encoder
 from tailrace.rollout import Limits, Sampling
 from tailrace.rollout.core import policies
-from tailrace.runs import Run, RunReader
+from tailrace.runs import RunReader
+from tailrace.runs.layout import Settings
+from tailrace.runs.revisable import RevisableRun
 
 AHEAD = 31  # shards in flight behind the oldest, which together fill the engines 8 times over
+# The options that count something, and so are at least 1.
+COUNTS = (
+    *("n", "engines", "ranks", "micro_batch_tokens", "limit", "max_new_tokens", "max_prompt_tokens"),
+    *("max_turns", "max_episode_tokens", "open_episodes"),
+)
 # An option, and the field of `Limits` that it sets.
 LIMITS = {
     "max_turns": "turns",
@@ -64,6 +74,19 @@ def rollout(
     top_p: Annotated[float, Option(help="Draw from the likeliest tokens with this mass.")] = 1.0,
     top_k: Annotated[int | None, Option(help="Draw from this many likeliest tokens.")] = None,
     seed: Annotated[int, Option(help="Decides every sample's random numbers.")] = 0,
+    stop: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="A response ends with this text. Can be repeated.")
+    ] = None,
+    score: Annotated[
+        str | None,
+        Option(metavar="exact|number|MODULE:FUNCTION", help="Gives each sample its reward."),
+    ] = None,
+    answer_column: Annotated[
+        str | None, Option(metavar="NAME", help="For --score. Else a usual name, such as answer.")
+    ] = None,
+    score_timeout: Annotated[
+        float | None, Option(help=f"A function's seconds for one sample. Else {TIMEOUT:g}.")
+    ] = None,
     agent: Annotated[
         str | None, Option(metavar="MODULE:FUNCTION", help="Runs each sample. MODULE may be a .py file.")
     ] = None,
@@ -95,47 +118,41 @@ def rollout(
     micro_batch_tokens: Annotated[int, Option(help="A micro-batch's cap, for the summary.")] = 4096,
     as_json: Annotated[bool, Option("--json", help="Print the summary as one JSON object.")] = False,
 ) -> None:
-    """Sample responses to a file of prompts, and write them as Parquet. The same command again resumes."""
-    options = locals()
-    for name in (
-        "n",
-        "engines",
-        "ranks",
-        "micro_batch_tokens",
-        "limit",
-        "max_new_tokens",
-        "max_prompt_tokens",
-        "max_turns",
-        "max_episode_tokens",
-        "open_episodes",
-    ):
-        if options[name] is not None:
-            whole_number(terminal.flag(name), options[name], 1)
-    whole_number("--seed", seed, 0)
-    real_number("--patience", patience, 0, above=True)
-    real_number("--max-failed", max_failed, 0, 1)
-    if max_tool_seconds is not None:
-        real_number("--max-tool-seconds", max_tool_seconds, 0, above=True)
-    if limit_reward is not None:
-        real_number("--limit-reward", limit_reward, float("-inf"))
-    episodic = {name: options[name] for name in (*LIMITS, "tool_format") if options[name] is not None}
-    if episodic and agent is None:
-        raise InputError(f"{terminal.flag(next(iter(episodic)))} is for episodes: give --agent too")
-    policies.choose(policy)
-    if too_long not in TOO_LONG:
-        raise InputError(f"--too-long must be one of {', '.join(TOO_LONG)}, not {too_long!r}")
-    sampling = Sampling(max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, top_k=top_k)
+    """Sample responses to a file of prompts, score them, and write them as Parquet.
+
+    The same command again resumes. With a larger -n or --limit, or another --score, it keeps the samples.
+    """
+    options = {name: value for name, value in locals().items() if value is not None}
+    _check_options(options)
+    stop = [with_line_breaks(text) or "" for text in stop or ()]
+    sampling = Sampling(
+        max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, top_k=top_k, stop=stop
+    )
     pool: list[Engine] = [*map(VLLM, vllm or ()), *map(SGLang, sglang or ())]
     pool += launched(launch, model, count=engines, dtype=dtype, python=launch_python, args=launch_args) or [
         Local(model, dtype=dtype) for _ in range(engines or (0 if pool else 2))
     ]
     # Before the model, since the file's faults are the quickest to find.
     table, column = open_table(sources, prompt_column, layout, encoding, prompt_format)
-    with redirect_stdout(sys.stderr):  # standard output is the summary's, whatever the agent prints
-        function = None if agent is None else functions.load("--agent", agent, ("episode", "row"))
+    with redirect_stdout(sys.stderr):  # standard output is the summary's, whatever the user's code prints
+        act = None if agent is None else functions.load("--agent", agent, ("episode", "row"))
+        scoring = (
+            None
+            if score is None
+            else choose_score(
+                score,
+                table,
+                limit,
+                answer_column=answer_column,
+                timeout=score_timeout,
+                stop=stop,
+                has_agent=bool(agent),
+            )
+        )
     known = look_up(model)
 
-    from tailrace.cli.sampling import check, fill
+    from tailrace.cli.recorder import Recorder
+    from tailrace.cli.sampling import check_prompts, fill
     from tailrace.rollout import Rollout
 
     if max_prompt_tokens is None and known.context and too_long != "error":
@@ -152,22 +169,12 @@ def rollout(
         prefill=prefill,
         template_kwargs=parse_template_kwargs(template_kwargs),
     )
-    rows = Prompts(column, table, range(table.size)[:limit], encoder)
-    check(rows, known)
-    settings = {"prompts": rows.fingerprint, "rows": len(rows), "model": model, "n": n, "seed": seed}
-    settings |= {name: value for name, value in asdict(sampling).items() if name != "stop" or value}
-    acting: dict[str, Any] = {}
-    if agent is not None:
-        settings |= {"agent": os.path.normpath(agent), **episodic}
-        settings.pop("open_episodes", None)  # which changes no sample
-        limits = Limits(**{field: episodic[name] for name, field in LIMITS.items() if name in episodic})
-        acting = {
-            "agent": function,
-            "limits": limits,
-            "tokenizer": known.tokenizer,
-            "tool_format": tool_format,
-        }
-    source = Rollout(
+    all_rows = Prompts(column, table, range(table.size), encoder)
+    rows = all_rows[:limit]
+    check_prompts(rows, known)
+    settings = settings_of(rows, sampling, options) | (scoring.settings if scoring else {})
+    limits = {field: options[name] for name, field in LIMITS.items() if name in options}
+    sampler = Rollout(
         pool,
         n=n,
         sampling=sampling,
@@ -175,24 +182,54 @@ def rollout(
         policy=policy,
         max_staleness=AHEAD,
         patience=patience,
-        **acting,
+        tokenizer=known.tokenizer,
+        agent=act,
+        limits=Limits(**limits) if limits else None,
+        tool_format=tool_format,
     )
-    with Run(out, settings=settings) as run, redirect_stdout(sys.stderr):
+    with RevisableRun(out, settings=settings) as run, redirect_stdout(sys.stderr), scoring or nullcontext():
+        check_continues(run, settings, all_rows)
         show_first(rows, known.tokenizer)
-        noun = "episodes" if acting else "samples"
-        failed = fill(run, source, rows, n=n, model=known, max_failed=max_failed, noun=noun)
+        recorder = Recorder(
+            run, settings, score=scoring, tokenizer=known.tokenizer, prompt_columns=table.columns
+        )
+        recorder.score_stored()
+        noun = "samples" if agent is None else "episodes"
+        missing = fill(recorder, sampler, rows, n=n, model=known, max_failed=max_failed, noun=noun)
         if not run.batches:
             raise InputError(f"all {len(rows):,} prompts of {table.name} are too long, and were skipped")
-        figures = summary.summarize(RunReader(out), ranks=ranks, micro_batch_tokens=micro_batch_tokens)
-        if acting:
-            figures |= summary.summarize_episodes(RunReader(out), prompt_columns=table.columns)
-    skipped = len(rows) - failed - figures["samples"] // n
+        summary = summarize(RunReader(out), table.columns, ranks=ranks, micro_batch_tokens=micro_batch_tokens)
+    if recorder.timed_out:
+        print(f"--score timed out or crashed on {recorder.timed_out:,} {noun}, which got 0", file=sys.stderr)
     if as_json:
-        print(json.dumps(figures | {"failed": failed, "skipped": skipped}))
+        print(json.dumps(summary | missing._asdict()))
     else:
-        summary.show(figures)
-        if skipped:
-            print(f"\nSkipped {skipped:,} of {len(rows):,} prompts as too long")
+        show(summary)
+        if missing.skipped:
+            print(f"\nSkipped {missing.skipped:,} of {len(rows):,} prompts as too long")
         print(f"\nSamples are in {terminal.plain(str(out / 'samples'))}")
-    if failed:
-        raise RolloutError(f"{failed:,} of {len(rows):,} prompts failed; the same command tries them again")
+        show_rewards(summary)
+    faults = [f"{missing.failed:,} of {len(rows):,} prompts failed"] if missing.failed else []
+    if scoring and (unscored := summary["samples"] - summary.get("rewarded", 0)):
+        faults.append(f"{unscored:,} of {summary['samples']:,} {noun} have no reward, since --score failed")
+    if faults:
+        raise RolloutError(f"{', and '.join(faults)}; the same command tries them again")
+
+
+def _check_options(given: Settings) -> None:
+    """Those that are not None. `Sampling` and `choose_score` check their own."""
+    for name in COUNTS:
+        whole_number(terminal.flag(name), given.get(name, 1), 1)
+    for name in ("patience", "max_tool_seconds", "score_timeout"):
+        real_number(terminal.flag(name), given.get(name, 1), 0, above=True)
+    whole_number("--seed", given["seed"], 0)
+    real_number("--max-failed", given["max_failed"], 0, 1)
+    real_number("--limit-reward", given.get("limit_reward", 0), -math.inf)
+    one_of("--too-long", given["too_long"], TOO_LONG)
+    policies.choose(given["policy"])
+    for name in (*LIMITS, "tool_format"):
+        if name in given and "agent" not in given:
+            raise InputError(f"{terminal.flag(name)} is for episodes: give --agent too")
+    for name in ("answer_column", "score_timeout"):
+        if name in given and "score" not in given:
+            raise InputError(f"{terminal.flag(name)} is for scores: give --score too")

@@ -1,111 +1,122 @@
-"""Filling a run folder. What it lacks is read from its samples, so nothing else has to survive a crash."""
+"""Sampling what a run folder lacks. That is read from its samples, so nothing else has to survive a crash.
+
+A prompt's new samples are stored together, so each prompt has its samples 0 to k - 1, for some k. Prompts with the
+same k form one stream. For example, a run of `-n 2 --limit 100` grows to `-n 4 --limit 150` in two streams: samples
+0 to 3 of prompts 100 to 149, and samples 2 and 3 of prompts 0 to 99.
+"""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from threading import Event, Thread
-from typing import Any
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
-from rich.live import Live
 
 from tailrace.batch import Batch
 from tailrace.cli import terminal
 from tailrace.cli.model import Model
+from tailrace.cli.recorder import Recorder
 from tailrace.errors import InputError, RolloutError
 from tailrace.prompts import Prompts
 from tailrace.rollout import Rollout
 from tailrace.rollout.sources import Source, Subset
-from tailrace.runs import Run, RunReader
+from tailrace.runs import RunReader
 
 log = logging.getLogger("tailrace")
 
 CHECKED = 2000  # prompts before any engine starts; a bad one further on fails its own group
-LOG_SECONDS = 10
 SHARDS = 4  # to fill the engines once
 
 
-def check(prompts: Prompts, model: Model) -> None:
+class Missing(NamedTuple):
+    """How many prompts still lack samples."""
+
+    failed: int
+    skipped: int  # as too long
+
+
+def check_prompts(prompts: Prompts, model: Model) -> None:
     source = Source(prompts, context=model.context, vocabulary=model.vocabulary)
     for row in range(min(len(source), CHECKED)):
         source.prompt(row)
 
 
 def fill(
-    run: Run, rollout: Rollout, prompts: Prompts, *, n: int, model: Model, max_failed: float, noun: str
-) -> int:
-    """Sample the prompts that the folder lacks. Returns how many failed. The display calls samples `noun`."""
-    lacking = np.ones(len(prompts), bool)
-    for shard in RunReader(run.path).shards(["group"]):
-        lacking[shard["group"].to_pylist()] = False
-    rows: Any = np.flatnonzero(lacking)
-    with suppress(InputError):  # a bad prompt fails its own group
-        if all(prompts[row]["prompt_ids"] is None for row in rows):  # none is left, or only skipped ones
-            return 0
+    recorder: Recorder,
+    rollout: Rollout,
+    prompts: Prompts,
+    *,
+    n: int,
+    model: Model,
+    max_failed: float,
+    noun: str,
+) -> Missing:
+    """Bring each prompt to `n` samples, which the display calls `noun`. With none to draw, no engine starts."""
+    counts = _count_samples(recorder, len(prompts))
+    lacking = {
+        count: np.flatnonzero(counts == count).tolist() for count in np.unique(counts[counts < n]).tolist()
+    }
+    subsets = [
+        Subset(prompts, rows, count) for count, rows in lacking.items() if not _all_skipped(prompts, rows)
+    ]
+    if subsets:
+        total = sum(len(subset.rows) * (n - subset.first_sample) for subset in subsets)
+        with rollout, terminal.showing(rollout.progress, lambda: recorder.mean_reward, total, noun):
+            engines = rollout.progress()["engines"]
+            for held in sorted({engine["model"] for engine in engines if not model.may_be(engine["model"])}):
+                log.warning(
+                    "a server holds %r, and the prompts are tokenized for --model %r", held, model.name
+                )
+            capacity = sum(engine["capacity"] for engine in engines)
+            for subset in subsets:
+                groups = max(capacity // (SHARDS * (n - subset.first_sample)), 1)
+                _record_stream(recorder, rollout, subset, groups=groups, max_failed=max_failed)
+        counts = _count_samples(recorder, len(prompts))
+    skipped = int((counts[prompts.skipped] < n).sum())
+    return Missing(failed=int((counts < n).sum()) - skipped, skipped=skipped)
 
-    def add(batch: Batch, metrics: dict[str, float], failures: dict[int, str]) -> None:
-        state = {"logprobs": batch.info["logprobs"]}
-        if run.state not in (None, state):
-            raise InputError(
-                f"{run.path} holds {run.state['logprobs']} logprobs; these are {state['logprobs']}"
-            )
+
+def _count_samples(recorder: Recorder, prompts: int) -> "np.ndarray[tuple[int], np.dtype[np.int64]]":
+    counts = np.zeros(prompts, np.int64)
+    for shard in RunReader(recorder.run.path).shards(["group", "sample"]):
+        np.maximum.at(counts, shard["group"].to_numpy(), shard["sample"].to_numpy() + 1)
+    return counts
+
+
+def _all_skipped(prompts: Prompts, rows: list[int]) -> bool:
+    try:
+        return all(prompts[row]["prompt_ids"] is None for row in rows)
+    except InputError:  # a bad prompt fails its own group
+        return False
+
+
+def _record_stream(
+    recorder: Recorder, rollout: Rollout, subset: Subset, *, groups: int, max_failed: float
+) -> None:
+    """Store each batch as it comes, and after an error or Ctrl-C also the groups that are whole."""
+    recorded: dict[int, str] = {}  # failures
+
+    def add(batch: Batch, metrics: dict[str, float], failures: dict[int, str], scoring: bool = True) -> None:
         loads = rollout.loads.copy()
         rollout.loads.clear()  # what is saved after an error has none of its own
-        run.add(
-            batch, metrics=metrics, loads=loads, failures=failures, state=state, tokenizer=model.tokenizer
-        )
-        lacking[batch["group"].numpy() if len(batch) else []] = False
+        recorder.add(batch, metrics=metrics, loads=loads, failures=failures, scoring=scoring)
+        recorded.update(failures)
 
-    with rollout, _showing(rollout, len(rows) * n, noun):
-        engines = rollout.progress()["engines"]
-        for held in sorted({engine["model"] for engine in engines if not model.may_be(engine["model"])}):
-            log.warning("a server holds %r, and the prompts are tokenized for --model %r", held, model.name)
-        groups = max(sum(engine["capacity"] for engine in engines) // (SHARDS * n), 1)
-        stream = rollout.stream(Subset(prompts, rows), groups=groups, shuffle=False, max_failed=max_failed)
-        recorded: dict[int, str] = {}
-        try:
-            for batch in stream:
-                add(batch, rollout.metrics, recorded := rollout.failures)
-        except (RolloutError, KeyboardInterrupt) as error:
-            with suppress(RolloutError):
-                now = rollout.progress()["seconds"]
+    stream = rollout.stream(subset, groups=groups, shuffle=False, max_failed=max_failed)
+    try:
+        for batch in stream:
+            add(batch, rollout.metrics, rollout.failures)
+    except (RolloutError, KeyboardInterrupt) as error:
+        failures = getattr(error, "failures", {})
+        with suppress(RolloutError):
+            now, finished = rollout.progress()["seconds"], stream.finished()
+            if len(finished) or (failures and recorder.run.batches):
                 metrics = {"time": now, "seconds": now - rollout.metrics.get("time", 0)}
-                finished, failures = stream.finished(), getattr(error, "failures", {})
-                if len(finished) or (failures and run.batches):
-                    add(finished, metrics, failures)
+                add(finished, metrics, failures, scoring=False)
+        # A stream raises if all its prompts fail. Prompts that fail every time must not keep the run from growing.
+        if not (
+            recorder.run.batches and failures and set(subset.rows) <= {*failures, *subset.prompts.skipped}
+        ):
             raise
+    else:
         if last := {group: reason for group, reason in rollout.failures.items() if group not in recorded}:
             add(Batch(info=batch.info), {"seconds": 0}, last)
-    lacking[prompts.skipped] = False
-    return int(lacking.sum())
-
-
-@contextmanager
-def _showing(rollout: Rollout, total: int, noun: str) -> Iterator[None]:
-    """A row for each engine, below what the library logs."""
-    console = terminal.console(stderr=True)
-
-    class Handler(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            console.print(terminal.plain(record.getMessage()))
-
-    def report() -> None:  # a log file cannot be redrawn
-        while not done.wait(LOG_SECONDS):
-            console.print(terminal.progress_line(rollout.progress(), total, noun))
-
-    done, reporter = Event(), Thread(target=report, daemon=True)
-    if not console.is_terminal:
-        reporter.start()
-    log.addHandler(handler := Handler())
-    try:
-        with Live(
-            get_renderable=lambda: terminal.progress(rollout.progress(), total, noun),
-            console=console,
-            transient=True,
-        ):
-            yield
-    finally:
-        log.removeHandler(handler)
-        done.set()
-        if reporter.is_alive():
-            reporter.join()

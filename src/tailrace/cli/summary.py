@@ -8,14 +8,17 @@ import numpy as np
 
 from tailrace.balance import plan
 from tailrace.cli import terminal
+from tailrace.cli.rewards import summarize_rewards
 from tailrace.runs import RunReader
-from tailrace.runs.rows import COLUMNS, cells, samples_of, written
+from tailrace.runs.rows import COLUMNS, samples_of, written
 from tailrace.runs.work import total_work
 
 PLANNED = 16_384  # the first rows stand for a trainer's batch
 
 
-def summarize(run: RunReader, *, ranks: int, micro_batch_tokens: int) -> dict[str, Any]:
+def summarize(
+    run: RunReader, prompt_columns: Collection[str], *, ranks: int, micro_batch_tokens: int
+) -> dict[str, Any]:
     """Of the whole folder, which may have been written in several sittings."""
     counts: Counter[int] = Counter()
     reasons: Counter[str] = Counter()
@@ -61,6 +64,7 @@ def summarize(run: RunReader, *, ranks: int, micro_batch_tokens: int) -> dict[st
         ],
         "lengths": dict(zip(("p50", "p90", "p99", "max"), percentiles.tolist(), strict=True)),
         "finish_reasons": dict(reasons.most_common()),
+        "cut_short": reasons["length"] / counts.total(),
         "micro_batch_tokens": cap,
         "ranks": [
             {
@@ -73,24 +77,17 @@ def summarize(run: RunReader, *, ranks: int, micro_batch_tokens: int) -> dict[st
         # As int64 ids. Padded is the usual layout: the longest prompt and the longest response on every row.
         "packed_bytes": 8 * int(lengths.sum()),
         "padded_bytes": 8 * len(pairs) * int(prompts.max() + responses.max()),
+        **(_summarize_episodes(run) if "agent" in run.settings else {}),
+        **summarize_rewards(run, prompt_columns),
     }
 
 
-def summarize_episodes(run: RunReader, *, prompt_columns: Collection[str]) -> dict[str, Any]:
+def _summarize_episodes(run: RunReader) -> dict[str, Any]:
     """What an agent adds to the summary. An episode counts once, however many rows it has."""
-    rows, turns, rewards, from_agent = 0, [], [], False
-    for shard in run.shards(["finish_reason", "reward", "prompt_reward", *COLUMNS]):
-        given, moved, ends = (
-            cells(shard, name, len(shard)) for name in ("reward", "prompt_reward", "finish_reason")
-        )
-        # A prompt's own `reward` becomes `prompt_reward` only in the batches that have another.
-        is_ours = "reward" not in prompt_columns or any(cell is not None for cell in moved)
+    rows, turns = 0, []
+    for shard in run.shards(COLUMNS):
         rows += len(shard)
-        for sample in samples_of(shard, len(shard)):
-            turns.append(sample.turns or 0)
-            if is_ours and (reward := given[sample.rows[-1]]) is not None:
-                rewards.append(reward)
-                from_agent |= ends[sample.rows[-1]] == "stop"
+        turns += [sample.turns or 0 for sample in samples_of(shard, len(shard))]
     figures: dict[str, Any] = {"rows": rows, "turns": {"mean": sum(turns) / len(turns), "max": max(turns)}}
     if timed := [entry.metrics for entry in run.entries() if "tool_seconds/mean" in entry.metrics]:
         means, episodes = ([one[name] for one in timed] for name in ("tool_seconds/mean", "samples"))
@@ -98,9 +95,6 @@ def summarize_episodes(run: RunReader, *, prompt_columns: Collection[str]) -> di
             "mean": float(np.average(means, weights=episodes)),
             "max": max(one["tool_seconds/max"] for one in timed),
         }
-    # Under an agent that gives no reward, the episodes that spent a limit still have one. Its mean says nothing.
-    if from_agent or len(rewards) == len(turns):
-        figures |= {"reward": sum(rewards) / len(rewards), "rewarded": len(rewards)}
     return figures
 
 
@@ -114,11 +108,6 @@ def show(summary: Mapping[str, Any]) -> None:
     for key, title in (("turns", "Turns"), ("tool_seconds", "Tool seconds")):
         if key in summary:
             out.print(f"{title}: mean {summary[key]['mean']:,.2f}, max {round(summary[key]['max'], 2):,}")
-    if "reward" in summary:
-        some = summary["rewarded"] < summary["samples"]
-        out.print(
-            f"Mean reward: {summary['reward']:.4g}" + f", of the {summary['rewarded']:,} that have one" * some
-        )
     work = [f"{summary['tokens_per_step']:.2f} tokens a step"] if "tokens_per_step" in summary else []
     if "cached_share" in summary:
         work.append(
@@ -141,3 +130,19 @@ def show(summary: Mapping[str, Any]) -> None:
     out.print(
         f"Token ids: {terminal.size(packed)} packed, {terminal.size(padded)} padded ({padded / packed:.1f}x)"
     )
+
+
+def show_rewards(summary: Mapping[str, Any]) -> None:
+    if "reward" not in summary:
+        return
+    out, most = terminal.console(), max(summary["pass_at"])
+    error = (
+        ""
+        if summary["reward_stderr"] is None
+        else f" ± {summary['reward_stderr']:.2g} (standard error over prompts)"
+    )
+    some = f", of the {summary['rewarded']:,} that have one" * (summary["rewarded"] < summary["samples"])
+    shown = [k for k in summary["pass_at"] if k == most or k.bit_count() == 1]
+    out.print(f"\nCut short by the budget: {summary['cut_short']:.1%}")
+    out.print(", ".join(f"pass@{k} {summary['pass_at'][k]:.1%}" for k in shown))
+    out.print(f"Mean reward: {summary['reward']:.4g}{error}{some}")

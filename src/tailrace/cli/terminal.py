@@ -1,11 +1,20 @@
 """What the commands show."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from threading import Event, Thread
 from typing import Any
 
 from rich.console import Console, Group
+from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
+
+log = logging.getLogger("tailrace")
+
+LOG_SECONDS = 10  # between lines of progress, where standard error is no terminal
+Progress = Mapping[str, Any]  # as `Rollout.progress` gives it
 
 
 def plain(text: str) -> str:
@@ -26,16 +35,44 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return grid
 
 
-def progress_line(state: Mapping[str, Any], total: int, noun: str) -> str:
-    return f"{state['samples']:,} of {total:,} {noun}, {state['seconds']:.0f} s"
+@contextmanager
+def showing(
+    progress: Callable[[], Progress], reward: Callable[[], float | None], total: int, noun: str
+) -> Iterator[None]:
+    """Show on standard error how far a rollout is with `total` samples, below what the library logs."""
+    errors = console(stderr=True)
+
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            errors.print(plain(record.getMessage()))
+
+    def line(state: Progress) -> str:
+        so_far = "" if (mean := reward()) is None else f", mean reward {mean:.3g}"
+        return f"{state['samples']:,} of {total:,} {noun}, {state['seconds']:.0f} s{so_far}"
+
+    def display() -> Group:
+        state, bar = progress(), Table.grid(padding=(0, 2))
+        bar.add_row(ProgressBar(total=total, completed=state["samples"], width=30), line(state))
+        return Group(bar, _engines(state))
+
+    def print_lines() -> None:  # a log file cannot be redrawn
+        while not errors.is_terminal and not done.wait(LOG_SECONDS):
+            errors.print(line(progress()))
+
+    done, printer = Event(), Thread(target=print_lines, daemon=True)
+    printer.start()
+    log.addHandler(handler := Handler())
+    try:
+        with Live(get_renderable=display, console=errors, transient=True):
+            yield
+    finally:
+        log.removeHandler(handler)
+        done.set()
+        printer.join()
 
 
-def progress(state: Mapping[str, Any], total: int, noun: str) -> Group:
+def _engines(state: Progress) -> Table:
     seconds = max(state["seconds"], 1e-9)
-    bar = Table.grid(padding=(0, 2))
-    bar.add_row(
-        ProgressBar(total=total, completed=state["samples"], width=30), progress_line(state, total, noun)
-    )
     rows = [
         (
             index,
@@ -47,7 +84,7 @@ def progress(state: Mapping[str, Any], total: int, noun: str) -> Group:
         )
         for index, one in enumerate(state["engines"])
     ]
-    return Group(bar, table(["engine", "running", "tokens", "tokens/s", "idle", ""], rows))
+    return table(["engine", "running", "tokens", "tokens/s", "idle", ""], rows)
 
 
 def size(count: float) -> str:

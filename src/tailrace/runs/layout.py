@@ -15,7 +15,11 @@ JOURNAL = "journal.jsonl"
 SAMPLES = "samples"
 # Whatever is unfinished stays out of `samples`, where other readers would find it.
 DRAFTS = ".drafts"
-WIDENED = f"{DRAFTS}/widened"  # the next `samples`; whole if there is no `samples`
+NEXT_SAMPLES = f"{DRAFTS}/widened"  # whole if there is no `samples`
+NEXT_HEADER = f"{DRAFTS}/{HEADER}"
+
+Json = Any  # as `json.loads` gives it
+Settings = dict[str, Json]
 
 
 def shard_name(number: int) -> str:
@@ -24,8 +28,29 @@ def shard_name(number: int) -> str:
 
 def samples_of(folder: Path) -> Path:
     """Where the shards are, also between the two renames that replace them all."""
-    between = not (folder / SAMPLES).exists() and (folder / WIDENED).exists()
-    return folder / (WIDENED if between else SAMPLES)
+    return folder / (NEXT_SAMPLES if _is_swapping(folder) else SAMPLES)
+
+
+def swap_samples(folder: Path) -> None:
+    """Put the drafted samples in place, and with them the drafted settings if there are any.
+
+    The first rename commits both. From then on readers take the drafts, and `finish_swap` completes the rest.
+    """
+    sync(folder / NEXT_SAMPLES)
+    (folder / SAMPLES).rename(folder / DRAFTS / "replaced")
+    finish_swap(folder)
+
+
+def finish_swap(folder: Path) -> None:
+    if _is_swapping(folder):
+        if (folder / NEXT_HEADER).exists():
+            (folder / NEXT_HEADER).replace(folder / HEADER)
+        (folder / NEXT_SAMPLES).rename(folder / SAMPLES)
+        sync(folder)
+
+
+def _is_swapping(folder: Path) -> bool:
+    return not (folder / SAMPLES).exists() and (folder / NEXT_SAMPLES).exists()
 
 
 def open_shard(folder: Path, number: int) -> BinaryIO:
@@ -35,9 +60,9 @@ def open_shard(folder: Path, number: int) -> BinaryIO:
     return (samples_of(folder) / shard_name(number)).open("rb")
 
 
-def read_settings(folder: Path) -> dict[str, Any]:
+def read_settings(folder: Path) -> Settings:
     try:
-        header = json.loads((folder / HEADER).read_bytes())
+        header = json.loads(_header_bytes(folder))
     except (FileNotFoundError, NotADirectoryError):
         reason = f"it has no {HEADER}" if folder.is_dir() else "there is no such folder"
         raise InputError(f"{folder} is not a run folder: {reason}") from None
@@ -55,13 +80,35 @@ def read_settings(folder: Path) -> dict[str, Any]:
     return settings
 
 
-def write_settings(folder: Path, settings: dict[str, Any]) -> None:
-    draft = folder / DRAFTS / HEADER
+def _header_bytes(folder: Path) -> bytes:
+    if _is_swapping(folder):
+        with suppress(FileNotFoundError):
+            return (folder / NEXT_HEADER).read_bytes()
+    return (folder / HEADER).read_bytes()
+
+
+def differences(held: Settings, wanted: Settings) -> dict[str, str]:
+    """Each setting that differs between a folder and a caller, with words that say how."""
+
+    def shown(settings: Settings, name: str) -> str:
+        return f"{settings[name]!r:.80}" if name in settings else "unset"
+
+    names = [name for name in held | wanted if held.get(name, ...) != wanted.get(name, ...)]
+    return {name: f"{name} is {shown(held, name)} there and {shown(wanted, name)} here" for name in names}
+
+
+def draft_settings(folder: Path, settings: Settings) -> None:
+    draft = folder / NEXT_HEADER
+    draft.parent.mkdir(exist_ok=True)
     draft.write_text(
         json.dumps({"format": FORMAT, "version": VERSION, "settings": settings}, indent=2) + "\n"
     )
     sync(draft)
-    draft.replace(folder / HEADER)
+
+
+def write_settings(folder: Path, settings: Settings) -> None:
+    draft_settings(folder, settings)
+    (folder / NEXT_HEADER).replace(folder / HEADER)
     sync(folder)
 
 

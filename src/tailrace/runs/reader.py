@@ -18,7 +18,13 @@ class RunReader:
         self.settings = layout.read_settings(self.path)
 
     def entries(self) -> Iterator[Entry]:
-        return (entry for entry, _ in journal.read(self.path))
+        for entry, _ in journal.read(self.path):
+            if (
+                "score_columns" in self.settings
+            ):  # the samples may have been scored again since the journal's line
+                for name in [name for name in entry.metrics if name.startswith("reward/")]:
+                    del entry.metrics[name]
+            yield entry
 
     def shards(self, columns: Sequence[str] | None = None) -> Iterator[Any]:
         """A `pyarrow.Table` for each batch that has rows, with those of `columns` that the run has."""

@@ -90,7 +90,7 @@ class Run:
 
         numbers, changes = journal.checked_metrics(metrics), journal.checked_loads(loads)
         reasons, state = journal.checked_failures(failures or {}), journal.plain_json("state", state)
-        samples = shards.samples(batch, tokenizer)
+        samples = shards.as_stored(batch, tokenizer)
         with self._lock:
             if self._journal.closed:
                 raise InputError(f"the run in {self.path} is closed")
@@ -98,7 +98,7 @@ class Run:
             line = journal.to_line(entry)
             name = layout.shard_name(entry.number)
             draft, shard = self._folder / layout.DRAFTS / name, self._folder / layout.SAMPLES / name
-            self._tidy()
+            self._clean_up()
             try:
                 if entry.rows:
                     shards.draft(samples, draft, self._folder)
@@ -109,7 +109,7 @@ class Run:
                     shutil.rmtree(draft.parent, ignore_errors=True)
             except BaseException:
                 with suppress(OSError):  # the next add or opening tries again
-                    self._tidy()
+                    self._clean_up()
                 raise
             self._note(entry, self._size + len(line))
 
@@ -154,19 +154,16 @@ class Run:
                 f"{self.path} is damaged: the journal has no entry for {layout.SAMPLES}/{strays[0]}"
             )
         if self._batches and held != settings:
-            raise InputError(
-                f"{self.path} holds a run with other settings: {_differences(held or {}, settings)}"
-            )
+            causes = "; ".join(layout.differences(held or {}, settings).values())
+            raise InputError(f"{self.path} holds a run with other settings: {causes}")
         if held != settings:
-            (self._folder / layout.DRAFTS).mkdir(exist_ok=True)
             layout.write_settings(self._folder, settings)
-        self._tidy()
+        self._clean_up()
 
-    def _tidy(self) -> None:
+    def _clean_up(self) -> None:
         """Undo an unfinished add. Its shard goes first, so that there is never one without an entry."""
         samples, drafts = self._folder / layout.SAMPLES, self._folder / layout.DRAFTS
-        if layout.samples_of(self._folder) != samples:
-            (self._folder / layout.WIDENED).rename(samples)
+        layout.finish_swap(self._folder)
         (samples / layout.shard_name(self._batches)).unlink(missing_ok=True)
         self._journal.truncate(self._size)
         shutil.rmtree(drafts, ignore_errors=True)
@@ -202,11 +199,3 @@ class Run:
             state=state,
             loads_json=msgspec.Raw(msgspec.json.encode(loads)),
         )
-
-
-def _differences(held: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
-    def shown(settings: Mapping[str, Any], key: str) -> str:
-        return f"{settings[key]!r:.80}" if key in settings else "unset"
-
-    keys = [key for key in {**held, **wanted} if held.get(key, ...) != wanted.get(key, ...)]
-    return "; ".join(f"{key} is {shown(held, key)} there and {shown(wanted, key)} here" for key in keys)

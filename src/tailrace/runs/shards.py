@@ -7,7 +7,7 @@ reads each shard.
 
 import itertools
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,7 +38,7 @@ _ABSENT = _Type(pa.null(), False)
 _JSON = _Type(pa.string(), True)
 
 
-def samples(batch: Batch, tokenizer: Any) -> Batch:
+def as_stored(batch: Batch, tokenizer: Any) -> Batch:
     """The rows to store. `id`, `response` and `segments` are the folder's names, so a prompt's own move aside."""
     need_batch("batch", batch)
     given, texts = dict(batch.items()), None
@@ -101,23 +101,39 @@ def draft(batch: Batch, path: Path, folder: Path) -> None:
     if first is None:
         return
     old, new = _types(first), _types(path)
-    merged = {name: _merge(old.get(name, _ABSENT), new.get(name, _ABSENT)) for name in {**old, **new}}
+    merged = _merge_all([old, new])
     if list(merged.items()) != list(new.items()):
         _rewrite(path, path, merged)
-    if merged != old:
-        _widen(folder, merged)
+    if merged != old:  # all shards are replaced at once, so that no reader meets two schemas
+        for source, target in _begin_next_samples(folder):
+            _rewrite(source, target, merged)
+        layout.swap_samples(folder)
 
 
-def _widen(folder: Path, types: Mapping[str, _Type]) -> None:
-    """Replace all shards at once, so that no reader meets two schemas."""
-    current, widened = folder / layout.SAMPLES, folder / layout.WIDENED
-    shutil.copytree(current, widened, symlinks=True, ignore=shutil.ignore_patterns(_SHARDS))  # users' files
-    for path in current.glob(_SHARDS):
-        _rewrite(path, widened / path.name, types)
-    layout.sync(widened)
-    current.rename(widened.with_name("replaced"))
-    widened.rename(current)
-    layout.sync(folder)
+def draft_changed(folder: Path, change: Callable[[Batch], Batch]) -> None:
+    """Draft the next `samples`, with `change` of each shard, in one schema."""
+    drafts = {}
+    for source, target in _begin_next_samples(folder):
+        change(Batch.load(source)).save(target)
+        drafts[target] = _types(target)
+    merged = _merge_all(drafts.values())
+    for path, types in drafts.items():
+        if list(merged.items()) != list(types.items()):
+            _rewrite(path, path, merged)
+
+
+def _begin_next_samples(folder: Path) -> list[tuple[Path, Path]]:
+    """Copy the user's own files to the next `samples`. Returns each shard's path now and there."""
+    current, following = folder / layout.SAMPLES, folder / layout.NEXT_SAMPLES
+    shutil.copytree(current, following, symlinks=True, ignore=shutil.ignore_patterns(_SHARDS))
+    return [(path, following / path.name) for path in sorted(current.glob(_SHARDS))]
+
+
+def _merge_all(shards: Iterable[Mapping[str, _Type]]) -> dict[str, _Type]:
+    merged: dict[str, _Type] = {}
+    for types in shards:
+        merged |= {name: _merge(merged.get(name, _ABSENT), one) for name, one in types.items()}
+    return merged
 
 
 def _types(path: Path) -> dict[str, _Type]:
