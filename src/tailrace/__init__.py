@@ -1,4 +1,13 @@
-"""Prompts in, balanced training batches out."""
+"""Prompts in, balanced training batches out: the data plane of reinforcement learning on language models.
+
+Every prompt is accounted for, scheduling never changes the maths, and no padding is held or sent. Names load on first use.
+
+Read the packages in this order, each from its own `__init__`:
+    balance, batch, weights                 plans; `Batch` and `Ragged`; snapshots of a model
+    prompts, rollout, engines, agents       from a prompt file to scored batches
+    store, workers, collectives, training   from a batch to a training step
+    runs, cli, interop                      run folders, commands, and adapters for other frameworks
+"""
 
 from typing import TYPE_CHECKING
 
@@ -27,34 +36,18 @@ if TYPE_CHECKING:
     from tailrace.weights import Weights
     from tailrace.workers import WorkerGroup, register, through_store
 else:
-    __getattr__ = _lazy.exports(
-        __name__,
-        {
-            "Batch": "batch",
-            "BatchMeta": "store",
-            "Episode": "rollout",
-            "Limits": "rollout",
-            "Plan": "balance",
-            "Prompts": "prompts",
-            "Ragged": "batch",
-            "Rollout": "rollout",
-            "Run": "runs",
-            "Sampling": "rollout",
-            "Scorer": "rollout",
-            "Store": "store",
-            "Weights": "weights",
-            "WorkerGroup": "workers",
-            "agents": "agents",
-            "collectives": "collectives",
-            "engines": "engines",
-            "plan": "balance",
-            "read_prompts": "prompts",
-            "register": "workers",
-            "rewards_differ": "rollout",
-            "through_store": "workers",
-            "training": "training",
-        },
-    )
+    _EXPORTS = {
+        "balance": ["Plan", "plan"],
+        "batch": ["Batch", "Ragged"],
+        "prompts": ["Prompts", "read_prompts"],
+        "rollout": ["Episode", "Limits", "Rollout", "Sampling", "Scorer", "rewards_differ"],
+        "runs": ["Run"],
+        "store": ["BatchMeta", "Store"],
+        "weights": ["Weights"],
+        "workers": ["WorkerGroup", "register", "through_store"],
+        **{package: [package] for package in ("agents", "collectives", "engines", "training")},
+    }
+    __getattr__ = _lazy.exports(__name__, {name: home for home, names in _EXPORTS.items() for name in names})
 
 __version__ = "0.1.0"
 __all__ = [

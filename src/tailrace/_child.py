@@ -13,9 +13,9 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from concurrent.futures import Future
+from threading import Thread
 
 _PR_SET_PDEATHSIG = 1
 _TAIL_BYTES = 2000
@@ -33,7 +33,7 @@ class Child:
         self.ended: Future[str] = Future()  # how it ended, and its last output
         self.ended.set_running_or_notify_cancel()  # so that one waiter cannot cancel it for all
         started: Future[subprocess.Popen[bytes]] = Future()
-        threading.Thread(target=self._keep, args=(module, theirs, started), name=module, daemon=True).start()
+        Thread(target=self._supervise, args=(module, theirs, started), name=module, daemon=True).start()
         self._process = started.result()
 
     def kill(self) -> None:
@@ -42,7 +42,9 @@ class Child:
     def terminate(self) -> None:
         self._process.terminate()
 
-    def _keep(self, module: str, theirs: socket.socket, started: "Future[subprocess.Popen[bytes]]") -> None:
+    def _supervise(
+        self, module: str, theirs: socket.socket, started: Future[subprocess.Popen[bytes]]
+    ) -> None:
         # Linux kills the child when the *thread* that started it ends, so this one outlasts the child.
         with theirs, contextlib.ExitStack() as stack:
             try:
@@ -64,13 +66,13 @@ class Child:
             started.set_result(process)
             status = process.wait()
             output.seek(max(0, output.seek(0, os.SEEK_END) - _TAIL_BYTES))
-            self.ended.set_result(_describe(status, output.read().decode(errors="replace").strip()))
-            # Closing would not do: a fork of this process may hold a copy.
+            self.ended.set_result(_describe_exit(status, output.read().decode(errors="replace").strip()))
+            # Closing the child's end would not end the socket, since a fork of this process may hold a copy.
             with contextlib.suppress(OSError):
                 theirs.shutdown(socket.SHUT_RDWR)
 
 
-def _describe(status: int, output: str) -> str:
+def _describe_exit(status: int, output: str) -> str:
     how = f"exited with status {status}"
     if status < 0:
         how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
@@ -85,7 +87,7 @@ def printable(text: str) -> str:
 def die_with(parent: int, death_signal: int = signal.SIGKILL) -> None:
     """Have this process signalled when `parent` ends."""
 
-    # The end of the socket would not tell: forks of the parent keep it open, and a busy child does not read.
+    # The socket cannot show the parent's death: its forks keep that open, and a busy child does not read.
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.1)
@@ -97,7 +99,7 @@ def die_with(parent: int, death_signal: int = signal.SIGKILL) -> None:
     # The kernel's signal works even while native code holds the interpreter's lock.
     armed = sys.platform == "linux" and ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(death_signal)) == 0
     if not armed or os.getppid() != parent:
-        threading.Thread(target=watch, daemon=True).start()
+        Thread(target=watch, daemon=True).start()
 
 
 if __name__ == "__main__":

@@ -55,7 +55,9 @@ class ExhaustedError(TailraceError, EOFError):
 class DeadlineError(TailraceError, TimeoutError):
     """A wait passed its deadline. The message says what it waited for."""
 
-    finished: Any = None  # from `generate`, a `Batch` of the groups that were whole
+    finished: Any = (
+        None  # from `generate`, a `Batch` of the groups that were whole; this layer cannot import that type
+    )
 
 
 class RolloutError(TailraceError, RuntimeError):
@@ -78,9 +80,5 @@ class LimitError(TailraceError, RuntimeError):
         self.reason = reason
 
     def __str__(self) -> str:
-        causes = {
-            "turns": "spent its turns",
-            "length": "spent its tokens or its context",
-            "time": "spent its time",
-        }
-        return f"the episode has {causes.get(self.reason, 'ended')}"
+        spent = {"turns": "its turns", "length": "its tokens or its context", "time": "its time"}
+        return "the episode has " + (f"spent {spent[self.reason]}" if self.reason in spent else "ended")

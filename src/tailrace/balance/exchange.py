@@ -5,16 +5,16 @@ import numpy as np
 from tailrace.balance.packing import ascending, totals
 from tailrace.balance.result import Ints
 
-# Effort is bounded by counting, since a clock would make ranks disagree: so many rounds, and so many
-# passes over the rows beyond a number of rows that is always affordable.
+# Effort is bounded by counting, since a clock would make ranks disagree.
 _ROUNDS = 48
-_PASSES = 4
-_AFFORDABLE = 100_000
+_PASSES = 4  # over all rows
+_EXTRA_ROWS = 100_000  # visited beyond those passes, so that small problems get more of them
 
 
 def exchange(parts: Ints, costs: Ints, levels: Ints, sizes: Ints, rooms: Ints, *, goal: int) -> Ints:
     """Trade rows until no part costs over `goal` more than its level, or no trade helps.
 
+    A heavy part (giver) hands a row to a light one (taker), for a cheaper row or for none.
     No trade empties a part or takes its sizes beyond its room.
     """
     count = len(levels)
@@ -24,7 +24,7 @@ def exchange(parts: Ints, costs: Ints, levels: Ints, sizes: Ints, rooms: Ints, *
     by_cost = ascending(costs)
     state = _Parts(parts[by_cost], costs[by_cost], sizes[by_cost], loads, rooms - totals(sizes, parts, count))
     partners = 2
-    takers_left = (_PASSES + _AFFORDABLE // len(parts)) * count
+    takers_left = (_PASSES + _EXTRA_ROWS // len(parts)) * count
     for turn in range(_ROUNDS):
         givers = min(int((state.loads > goal).sum()), max(count // (partners + 1), 1))
         if not givers or takers_left <= 0:
@@ -69,8 +69,8 @@ class _Parts:
         # The ideal row to give halves the gap, if the taker has room for that.
         ideal = np.searchsorted(costs[:-1], costs[back] + gap // 2, side="right")
         room = sizes[back] + free[taker]
-        cramped = np.flatnonzero(self.largest_so_far[ideal] > room)
-        ideal[cramped] = np.searchsorted(self.largest_so_far, room[cramped], side="right")
+        too_big = np.flatnonzero(self.largest_so_far[ideal] > room)
+        ideal[too_big] = np.searchsorted(self.largest_so_far, room[too_big], side="right")
 
         # The giver's nearest rows on either side of the ideal are tried.
         held = np.flatnonzero(np.isin(parts, heavy, kind="table"))
@@ -82,6 +82,7 @@ class _Parts:
         allowed &= (back >= 0) | (np.bincount(parts, minlength=count)[giver] > 1)
         gain = np.minimum(moved, gap - moved) * allowed
 
+        # Each giver makes the first of its offers with the highest gain, if that is at least 1.
         best = np.ones(count, np.int64)
         np.maximum.at(best, giver, gain.max(axis=0))
         side, offer = np.nonzero(gain == best[giver])

@@ -1,6 +1,7 @@
 """Ways to put rows into parts. Each returns the part of every row.
 
-All arithmetic is on integers and every tie has a fixed winner, so all ranks reach the same result.
+A part is a rank or a micro-batch. Rows have `costs`, which should add up to a part's `level`, and `sizes`, which
+must fit in its `room`. Every tie has a fixed winner, so all ranks reach the same result.
 """
 
 from bisect import bisect_right, insort
@@ -41,7 +42,7 @@ def lightest_first(costs: Ints, levels: Ints, sizes: Ints, rooms: Ints) -> Ints:
     # One integer holds both load and part, which compares much faster than a tuple.
     heap = [load * count + part for part, load in enumerate((costs[:count] - levels).tolist())]
     heapify(heap)
-    full: list[tuple[int, int]] = []
+    full: list[tuple[int, int]] = []  # parts that had no room for a row, the roomiest first
     for cost, size in zip(costs[count:].tolist(), sizes[count:].tolist(), strict=True):
         while full and -full[0][0] >= size:
             heappush(heap, heappop(full)[1])
@@ -79,19 +80,21 @@ def first_fit(sizes: Ints, room: int) -> Ints:
 def differencing(costs: Ints, count: int, *, equal: bool) -> Ints:
     """Karmarkar and Karp's method: merge the two most uneven partitions, heavy to light, until one is left.
 
+    In two parts, 8 7 6 5 4 become the differences 8-7, 6-5, 4-1 and 3-1: sums of 16 and 14.
     `costs` descend. With `equal`, every run of `count` rows is spread over different parts.
     """
 
-    def ranked(piles: list[tuple[int, int, int]]) -> tuple[int, int, int, int, list[tuple[int, int, int]]]:
+    def entry(piles: list[tuple[int, int, int]]) -> tuple[int, int, int, int, list[tuple[int, int, int]]]:
         load, rows, leader = piles[-1]
         return (piles[0][0] if len(piles) == count else 0) - load, -load, -rows, -leader, piles
 
-    # A partition lists its non-empty piles, lightest first. A pile is (load, rows, the row that leads it).
+    # A partition lists its non-empty piles, lightest first. A pile is (load, rows, the row that names it).
+    # The heap gives the partition with the widest gap between its heaviest and lightest parts first.
     singles = [(cost, 1, row) for row, cost in enumerate(costs.tolist())]
     run = count if equal else 1
-    heap = [ranked(sorted(singles[start : start + run])) for start in range(0, len(singles), run)]
+    heap = [entry(sorted(singles[start : start + run])) for start in range(0, len(singles), run)]
     heapify(heap)
-    follows = []
+    follows = []  # (row, leader): the pile that `row` led was merged into that of `leader`
     while len(heap) > 1:
         few, many = sorted((heappop(heap)[-1], heappop(heap)[-1]), key=len)
         shared = max(len(few) + len(many) - count, 0)
@@ -101,7 +104,7 @@ def differencing(costs: Ints, count: int, *, equal: bool) -> Ints:
         del many[:shared]
         for pile in few:
             insort(many, pile)
-        heappush(heap, ranked(many))
+        heappush(heap, entry(many))
     parts = [0] * len(singles)
     for part, (_, _, leader) in enumerate(heap[0][-1]):
         parts[leader] = part

@@ -15,14 +15,16 @@ def tolerance(load: int) -> int:
 def partition(costs: Ints, count: int, *, equal: bool = False) -> Ints:
     """The part of every row. With `equal`, the parts' row counts differ by one at most.
 
-    The result is within `tolerance` of a lower bound, or else at least as good as differencing.
+    Costs 8 7 6 5 4 in two parts cannot do better than 15. `lightest_first` deals {8, 5, 4} and {7, 6}: 17 and 13.
+    `exchange` looks for the trade that halves that gap, and swaps 8 for 6, which meets the bound. Where trades
+    end over `tolerance` above the bound, `differencing` gives a second start, and the better result is kept.
     """
     rows = len(costs)
     if rows <= count or count == 1:
         return np.arange(rows) % count
     by_cost = descending(costs)
     costs = costs[by_cost]
-    # A part holds the largest row, and a part holds two of the count + 1 largest.
+    # Some part has the mean load, some part the largest row, and some part two of the count + 1 largest.
     largest = costs[0] + (costs[rows - rows // count + 1 :].sum() if equal else 0)
     bound = int(max(-(-costs.sum() // count), largest, costs[count - 1] + costs[count]))
     goal = bound + tolerance(bound)

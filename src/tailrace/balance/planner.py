@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tailrace._checks import whole_number
+from tailrace._checks import function, whole_number
 from tailrace.balance.packing import ascending, totals
 from tailrace.balance.result import Ints, Plan
 from tailrace.balance.search import Problem, solve
@@ -47,14 +47,20 @@ def plan(
         equal_rows: The ranks' row counts differ by one at most, or as little as `groups` allow.
         groups: An integer or a string for each row. Rows with the same one go to the same rank.
         cost: Maps the array of lengths to what is balanced in their place. See `attention_cost`.
+
+    >>> plan([8, 7, 6, 5, 4], ranks=2, max_tokens=16).indices  # [rank][step]
+    ((array([2, 3, 4]),), (array([0, 1]),))
     """
     ranks = whole_number("ranks", ranks, 1)
     min_steps = whole_number("min_steps", min_steps, 1)
     step_multiple = whole_number("step_multiple", step_multiple, 1)
     tokens = _lengths(lengths)
     cap = _cap(tokens, max_tokens)
-    costs = tokens if cost is None else _costs(cost, tokens)
-    labels = None if groups is None else _groups(groups, len(tokens))
+    costs = tokens if cost is None else _as_integers(costs_of(cost, tokens))
+    labels = None
+    if groups is not None:
+        given = _flat_array("groups", groups, "iuUSO", "integers or strings", len(tokens))
+        labels = np.unique(given, return_inverse=True)[1]
     problem = Problem(tokens, costs, labels, ranks, cap, min_steps, step_multiple, bool(equal_rows))
     batches, steps = solve(problem)
     return Plan(
@@ -76,7 +82,7 @@ def _with_attention(hidden_size: int, lengths: Ints) -> ArrayLike:
     return lengths * (1 + lengths / (6 * hidden_size))
 
 
-def _column(name: str, values: Any, kinds: str, what: str, rows: int | None = None) -> NDArray[Any]:
+def _flat_array(name: str, values: Any, kinds: str, what: str, rows: int | None = None) -> np.ndarray:
     """`values` as a flat array of one of numpy's `kinds`, where O stands for integers of any size."""
     usable = isinstance(values, np.ndarray) and values.dtype.kind in kinds and values.dtype.kind != "O"
     if hasattr(values, "tolist") and not usable:
@@ -97,7 +103,7 @@ def _column(name: str, values: Any, kinds: str, what: str, rows: int | None = No
 
 
 def _lengths(lengths: ArrayLike) -> Ints:
-    array = _column("lengths", lengths, "iu", "integers")
+    array = _flat_array("lengths", lengths, "iu", "integers")
     if array.min(initial=0) < 0:
         raise InputError(f"row {array.argmin()} has a negative length, {array.min()}")
     if (total := array.sum(dtype=np.float64)) >= 2**_TOTAL_BITS:
@@ -116,18 +122,18 @@ def _cap(tokens: Ints, max_tokens: int | None) -> int:
     return cap
 
 
-def _costs(cost: Cost, tokens: Ints) -> Ints:
-    """The rows' costs, scaled to integers so that sums are exact."""
-    if not callable(cost):
-        raise InputError(f"cost must be a function of the array of lengths, not {reprlib.repr(cost)}")
-    costs = _column("cost(lengths)", cost(tokens.copy()), "iuf", "numbers", len(tokens)).astype(np.float64)
+def costs_of(cost: Cost | None, lengths: Ints) -> NDArray[np.float64]:
+    """What the argument `cost` makes of these lengths, checked. Without it, a row costs its length."""
+    function("cost", cost, "a function of the array of lengths", optional=True)
+    given = lengths if cost is None else cost(lengths.copy())
+    costs = _flat_array("cost(lengths)", given, "biuf", "numbers", len(lengths)).astype(np.float64)
     if len(bad := np.flatnonzero(~np.isfinite(costs) | (costs < 0))):
-        raise InputError(f"costs must be finite and not negative, but row {bad[0]} costs {costs[bad[0]]}")
+        raise InputError(f"cost must give finite numbers from 0 up, but row {bad[0]} costs {costs[bad[0]]}")
+    return costs
+
+
+def _as_integers(costs: NDArray[np.float64]) -> Ints:
+    """Costs in the same proportions whose sums are exact: [0.5, 1.5] gives [1, 3]."""
     bits = _TOTAL_BITS - len(costs).bit_length() - math.frexp(costs.max(initial=0))[1]
     scaled: Ints = np.rint(np.ldexp(costs, bits)).astype(np.int64)
     return scaled // max(int(np.gcd.reduce(scaled)), 1)
-
-
-def _groups(groups: ArrayLike, rows: int) -> Ints:
-    labels = _column("groups", groups, "iuUSO", "integers or strings", rows)
-    return np.unique(labels, return_inverse=True)[1]

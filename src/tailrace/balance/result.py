@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,7 +33,7 @@ class Plan:
 
     @cached_property
     def indices(self) -> tuple[tuple[Ints, ...], ...]:
-        """`indices[rank][step]` holds row numbers, ascending. It is empty where the rank only keeps step."""
+        """`indices[rank][step]` holds row numbers, ascending. It is empty where the rank has run out of rows."""
         bounds = [0, *np.cumsum(self.sizes).tolist()]
         parts = [self.order[start:stop] for start, stop in pairwise(bounds)]
         return tuple(tuple(parts[start : start + self.steps]) for start in range(0, len(parts), self.steps))
@@ -52,15 +51,12 @@ class Plan:
     def __hash__(self) -> int:
         return hash(self._value())
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Through the constructor, so that caches are left behind.
-        return Plan, (self.order, self.sizes, self.tokens)
+    def __reduce__(self) -> tuple[object, ...]:
+        return Plan, (self.order, self.sizes, self.tokens)  # without the cached properties
 
     def __repr__(self) -> str:
-        return (
-            f"Plan(rows={len(self.order)}, ranks={self.ranks}, steps={self.steps}, "
-            f"tokens per rank {_span(self.tokens.sum(axis=1))}, per micro-batch {_span(self.tokens)})"
-        )
+        tokens = f"tokens per rank {_span(self.tokens.sum(axis=1))}, per micro-batch {_span(self.tokens)}"
+        return f"Plan(rows={len(self.order)}, ranks={self.ranks}, steps={self.steps}, {tokens})"
 
     def _value(self) -> tuple[int, bytes, bytes, bytes]:
         return self.ranks, self.order.tobytes(), self.sizes.tobytes(), self.tokens.tobytes()

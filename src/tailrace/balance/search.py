@@ -8,7 +8,7 @@ import numpy as np
 from tailrace.balance.packing import totals
 from tailrace.balance.partition import partition, partition_groups
 from tailrace.balance.result import Ints
-from tailrace.balance.schedule import Scheduler, fewest_steps
+from tailrace.balance.steps import StepPacker, fewest_steps
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Problem:
         """Each row's rank, so that the ranks' weights are even."""
         return partition_groups(weights, self.groups, self.ranks, equal=self.equal_rows)
 
-    def schedule(self, owners: Ints | None) -> tuple[Ints, int]:
-        scheduler = Scheduler(self.lengths, self.costs, owners, ranks=self.ranks, cap=self.cap)
-        return scheduler.schedule(self.min_steps, self.step_multiple)
+    def micro_batches(self, owners: Ints | None) -> tuple[Ints, int]:
+        packer = StepPacker(self.lengths, self.costs, owners, ranks=self.ranks, cap=self.cap)
+        return packer.assign(self.min_steps, self.step_multiple)
 
 
 def solve(problem: Problem) -> tuple[Ints, int]:
@@ -36,18 +36,19 @@ def solve(problem: Problem) -> tuple[Ints, int]:
     ranks, multiple = problem.ranks, problem.step_multiple
     fewest = max(problem.min_steps, fewest_steps(problem.lengths, ranks, problem.cap))
     fewest = -(-fewest // multiple) * multiple
-    pinned = problem.equal_rows or problem.groups is not None
+    ranks_first = problem.equal_rows or problem.groups is not None
     tried = []
-    for owners in _pinned_owners(problem) if pinned else _free_owners(problem, fewest):
+    for owners in _constrained_owners(problem) if ranks_first else _free_owners(problem, fewest):
         if fewest == 1 and owners is not None and totals(problem.lengths, owners, ranks).max() <= problem.cap:
             return owners, 1
-        batches, steps = problem.schedule(owners)
+        batches, steps = problem.micro_batches(owners)
         loads = totals(problem.costs, batches, ranks * steps).reshape(ranks, steps)
         duration = int(loads.max(axis=0).sum())
         empty = ranks * steps - np.count_nonzero(np.bincount(batches))
+        # The best has the fewest steps, then the fewest empty micro-batches, then the least waiting.
         tried.append(((steps, empty, duration + int(loads.sum(axis=1).max())), batches))
         even = duration * ranks <= int(loads.sum()) * 1001 // 1000
-        if (steps == fewest) if pinned else (owners is None and even):
+        if (steps == fewest) if ranks_first else (owners is None and even):
             break
     (steps, _, _), batches = min(tried, key=lambda attempt: attempt[0])
     return batches, steps
@@ -62,7 +63,7 @@ def _free_owners(problem: Problem, fewest: int) -> Iterator[Ints | None]:
         yield None
 
 
-def _pinned_owners(problem: Problem) -> Iterator[Ints]:
+def _constrained_owners(problem: Problem) -> Iterator[Ints]:
     """Ranks of even cost, then other ranks that may need fewer steps."""
     lengths, ranks = problem.lengths, problem.ranks
     yield problem.owners(problem.costs)
@@ -73,7 +74,7 @@ def _pinned_owners(problem: Problem) -> Iterator[Ints]:
         yield problem.owners(np.where(long, problem.cap, lengths))
     if problem.groups is None:
         # Pack freely, then see whether whole micro-batches can be dealt out in equal rows.
-        batches, steps = problem.schedule(None)
+        batches, steps = problem.micro_batches(None)
         owners = partition(np.bincount(batches, minlength=ranks * steps), ranks, equal=True)[batches]
         if np.ptp(np.bincount(owners, minlength=ranks)) <= 1:
             yield owners

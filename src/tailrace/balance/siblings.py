@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tailrace._checks import whole_number
-from tailrace.balance.planner import Cost, plan
+from tailrace.balance.planner import Cost, costs_of, plan
 from tailrace.balance.result import Ints, Plan
 from tailrace.errors import InputError
 
@@ -29,7 +29,7 @@ class Siblings:
         return Siblings(groups, numbered(prompt_lengths.tolist()), prompt_lengths)
 
     def units(self, lengths: Ints, max_tokens: int | None = None) -> Ints:
-        """A number for each row, the same for a whole group. One too big for `max_tokens` has several."""
+        """Each row's unit: its group, or a part of the group where that is too big for `max_tokens`."""
         if max_tokens is None:
             return self.groups
         units = np.zeros(len(lengths), np.int64)
@@ -41,8 +41,8 @@ class Siblings:
             units[row], room, group, prompt = unit, room - need, self.groups[row], self.prompts[row]
         return units
 
-    def totals(self, units: Ints, rows: NDArray[Any], prompts: NDArray[Any]) -> NDArray[np.float64]:
-        """What each unit costs, given what each row does, and how much of that is its prompt's."""
+    def totals(self, units: Ints, rows: np.ndarray, prompts: np.ndarray) -> NDArray[np.float64]:
+        """Each unit's cost, from those of `rows` and their `prompts`: rows of 10 and 12 with one prompt of 4 cost 18."""
         repeats = np.ones(len(units), bool)
         repeats[np.unique(units * len(units) + self.prompts, return_index=True)[1]] = False
         return np.bincount(units, np.maximum(rows - prompts * repeats, 0)).astype(np.float64)
@@ -62,33 +62,19 @@ class Siblings:
         return Plan(np.argsort(places, kind="stable"), sizes, whole.tokens)
 
 
-def costs_of(cost: Cost | None, lengths: Ints) -> NDArray[np.float64]:
-    if cost is not None and not callable(cost):
-        raise InputError(f"cost must be a function of the array of lengths, not {cost!r}")
-    costs = np.asarray(lengths if cost is None else cost(lengths.copy()), np.float64)
-    if costs.shape != lengths.shape or not (np.isfinite(costs) & (costs >= 0)).all():
-        raise InputError(f"cost must give a finite number of at least 0 for each row, not {costs}")
-    return costs
-
-
 def numbered(labels: Iterable[Hashable]) -> Ints:
     """From 0, in the order in which they first appear."""
     known: dict[Hashable, int] = {}
     return np.array([known.setdefault(label, len(known)) for label in labels], np.int64)
 
 
-def group_labels(together: Any, batch: Any) -> Sequence[int | str]:
-    """The values of the column that the argument `together` names."""
+def group_labels(together: object, batch: Any) -> Sequence[int | str]:
+    """The values of the column that the argument `together` names, in a Batch, which this layer cannot import."""
     if not isinstance(together, str) or (len(batch) and together not in batch):
         raise InputError(f"together must name one of the columns {batch.columns}, not {together!r}")
     column = batch[together] if len(batch) else []
-    labels = [one.item() if isinstance(one, np.generic) else one for one in _listed(column)]
-    if odd := [label for label in labels if not isinstance(label, int | str)]:
-        raise InputError(
-            f"together={together!r} must name a column of integers or strings, not of {odd[0]!r:.50}"
-        )
+    cells = column if isinstance(column, list) else column.tolist()
+    labels = [cell.item() if isinstance(cell, np.generic) else cell for cell in cells]
+    if odd := [f"{label!r:.50}" for label in labels if not isinstance(label, int | str)]:
+        raise InputError(f"together={together!r} must name a column of integers or strings, not of {odd[0]}")
     return labels
-
-
-def _listed(column: Any) -> Any:
-    return column.tolist() if hasattr(column, "tolist") else column

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from tailrace._checks import real_number
-from tailrace.balance.planner import Cost
-from tailrace.balance.siblings import PROMPT, Siblings, costs_of, group_labels, numbered
+from tailrace.balance.planner import Cost, costs_of
+from tailrace.balance.siblings import PROMPT, Siblings, group_labels, numbered
 from tailrace.batch import Batch
 from tailrace.batch.columns import counted_columns
 from tailrace.batch.indices import Ints

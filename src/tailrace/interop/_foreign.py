@@ -2,21 +2,26 @@
 
 from collections.abc import Iterable, Sequence
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tailrace.balance.siblings import numbered
 from tailrace.batch import Batch, Ragged
 from tailrace.batch.batch import need_batch
+from tailrace.batch.ids import Ids
 from tailrace.errors import InputError
 
-OURS = "tailrace."  # starts every key that an adapter adds
-ID = OURS + "id"
-SEQUENCES = OURS + "sequences."
+PREFIX = "tailrace."  # starts every key that an adapter adds
+ID = PREFIX + "id"
+SEQUENCES = PREFIX + "sequences."  # before a column's name: the lengths of each row's sequences
+
+KnownOffsets = dict[tuple[bytes, torch.device], Tensor]
 
 
-def peer(name: str) -> Any:
+def require(name: str) -> ModuleType:
     try:
         return import_module(name)
     except ModuleNotFoundError as error:
@@ -27,22 +32,20 @@ def peer(name: str) -> Any:
 
 def check_exportable(batch: Batch) -> None:
     need_batch("batch", batch)
-    if taken := [key for key in (*batch.columns, *batch.info) if str(key).startswith(OURS)]:
-        raise InputError(f"names that start with {OURS!r} are the adapters' own: rename {taken}")
+    if taken := [key for key in (*batch.columns, *batch.info) if str(key).startswith(PREFIX)]:
+        raise InputError(f"names that start with {PREFIX!r} are the adapters' own: rename {taken}")
 
 
-def as_batch(columns: dict[str, Any], ids: Iterable[str] | None, info: dict[str, Any], rows: int) -> Batch:
-    """Rows that the framework has repeated are named as `Batch.take` names copies."""
+def as_ids(ids: Iterable[str] | None, rows: int) -> Ids:
+    """Rows that the framework has repeated are named as `Batch.take` names copies: a, a, b gives a#0, a#1, b."""
     if ids is None:
-        return Batch(columns, ids=Batch({"row": range(rows)}).ids, info=info)
-    numbers: dict[str, int] = {}
-    copies = [numbers.setdefault(id, len(numbers)) for id in ids]
-    return Batch(columns, ids=Batch(ids=list(numbers)).take(copies).ids, info=info)
+        return Ids.made_up(rows)
+    listed = list(ids)
+    return Ids.of(dict.fromkeys(listed)).take(numbered(listed))
 
 
 def sequence_lengths(ragged: Ragged) -> list[list[int]]:
-    counts = ragged.counts
-    if counts is None:
+    if (counts := ragged.counts) is None:
         return [[length] for length in ragged.lengths.tolist()]
     return Ragged.from_lengths(ragged.sequences.lengths, counts).tolist()
 
@@ -52,7 +55,7 @@ def from_sequence_lengths(values: Tensor, lengths: Sequence[Sequence[int]]) -> R
     return Ragged.from_lengths(sequences, [len(row) for row in lengths])
 
 
-def to_jagged(ragged: Ragged, dim: int, known: dict[Any, Tensor]) -> Tensor:
+def to_jagged(ragged: Ragged, dim: int, known: KnownOffsets) -> Tensor:
     """torch combines jagged tensors only if they have the very same offsets, so `known` keeps those."""
     key = ragged.offsets.tobytes(), ragged.device
     if key not in known:
@@ -65,7 +68,7 @@ def from_jagged(nested: Any) -> tuple[Ragged, int]:
     """The rows, with their ragged dimension first, and which dimension of `nested` that was."""
     if nested.layout != torch.jagged:
         return Ragged.from_list(nested.unbind()), 1
-    dim = nested._ragged_idx  # verl sets this by hand, and the shape does not follow
+    dim = nested._ragged_idx  # noqa: SLF001 (verl sets torch's field by hand, and the shape does not follow)
     values, offsets = nested.values().movedim(dim - 1, 0), nested.offsets()
     if nested.lengths() is None:
         return Ragged(values[offsets[0] : offsets[-1]], offsets - offsets[0]), dim

@@ -1,7 +1,9 @@
-"""AReaL's SequenceSample and its companions, as a face on `Batch` and `plan`. AReaL itself is not needed.
+"""AReaL's SequenceSample and its companions, built on `Batch` and `plan`. AReaL itself is not needed.
 
 A sample has AReaL's plain fields. Every operation that moves rows reads them as a batch and writes them back.
 """
+
+# ruff: noqa: SLF001 (samples use the private methods of other samples)
 
 import operator
 import reprlib
@@ -11,7 +13,7 @@ from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass, field
 from itertools import accumulate, chain, pairwise
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 import torch
@@ -20,14 +22,16 @@ from torch import Tensor
 from tailrace._checks import whole_number
 from tailrace.balance import plan
 from tailrace.batch import Batch, Ragged
-from tailrace.batch.cells import as_dtype
-from tailrace.batch.indices import Ints, as_ints
+from tailrace.batch.cells import Json, as_dtype
+from tailrace.batch.columns import Cell
+from tailrace.batch.indices import Integers, Ints, as_ints
 from tailrace.errors import InputError
 from tailrace.interop._foreign import from_sequence_lengths, sequence_lengths
 
 __all__ = ["MicroBatchSpec", "SequenceSample", "SequenceSplitSpec", "flat2d"]
 
 _T = TypeVar("_T")
+_Seqlens = dict[str, list[list[int]]]
 
 # The keys whose lengths `from_default` knows: a value for each sequence, token or predicted token.
 _PER_SEQUENCE = "base_scores greedy_rewards greedy_seq_no_eos_mask loss_mask rewards seq_no_eos_mask task_ids"
@@ -44,6 +48,7 @@ _VALIDATING = ContextVar("validating", default=True)
 
 
 def flat2d(lists: Iterable[Iterable[_T]]) -> list[_T]:
+    """The items of all the lists, in one."""
     return list(chain.from_iterable(lists))
 
 
@@ -56,6 +61,7 @@ class MicroBatchSpec:
 
     @classmethod
     def new(cls, mb_spec: "MicroBatchSpec", **changes: Any) -> "MicroBatchSpec":
+        """A copy of `mb_spec` with these fields changed."""
         return cls(**{"n_mbs": mb_spec.n_mbs, "max_tokens_per_mb": mb_spec.max_tokens_per_mb, **changes})
 
 
@@ -91,7 +97,7 @@ class SequenceSample:
     ids: list[str]
     seqlens: dict[str, list[list[int]]]
     data: dict[str, Tensor | None] | None = None
-    metadata: dict[str, list[Any]] = field(default_factory=dict)
+    metadata: dict[str, list[Cell]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.keys, self.ids = set(self.keys), [str(id) for id in self.ids]
@@ -126,10 +132,10 @@ class SequenceSample:
     @classmethod
     def from_default(
         cls,
-        seqlens: Sequence[Any],
+        seqlens: Sequence[SupportsIndex | list[int]],
         ids: Sequence[Hashable],
         data: Mapping[str, Tensor | None],
-        metadata: Mapping[str, list[Any]] | None = None,
+        metadata: Mapping[str, list[Cell]] | None = None,
     ) -> "SequenceSample":
         """A sample of one sequence in each row, whose keys have AReaL's usual names."""
         rows = _lengths("the sample", [row if isinstance(row, list) else [row] for row in seqlens])
@@ -182,9 +188,11 @@ class SequenceSample:
         return selected[0]._with_rows(Batch.concat(sample._batch() for sample in selected))
 
     def split_with_spec(self, spec: SequenceSplitSpec) -> list["SequenceSample"]:
+        """A sample for each of the runs of rows in `spec`."""
         return [self._with_rows(part) for part in self._batch().split(spec.sizes or [])]
 
     def unpack(self) -> list["SequenceSample"]:
+        """A sample for each row."""
         return self.split_with_spec(SequenceSplitSpec(sizes=[1] * self.bs))
 
     def split(self, mb_spec: MicroBatchSpec) -> tuple[list["SequenceSample"], list[int], Ints]:
@@ -203,12 +211,16 @@ class SequenceSample:
         return parts, steps.order.tolist(), steps.inverse.copy()
 
     @staticmethod
-    def reorder(sample: "SequenceSample", indices: Any) -> "SequenceSample":
+    def reorder(sample: "SequenceSample", indices: Integers) -> "SequenceSample":
+        """The rows in the order of `indices`, which lists each once."""
         return sample._with_rows(sample._batch().take(_permutation("indices", indices, sample.bs)))
 
     @staticmethod
     def reorder_output(
-        x: Tensor, expected_seqlens: Sequence[Sequence[int]], forward_indices: Any, backward_indices: Any
+        x: Tensor,
+        expected_seqlens: Sequence[Sequence[int]],
+        forward_indices: Integers,
+        backward_indices: Integers,
     ) -> Tensor:
         """The packed outputs of `split`'s micro-batches in the original order, which the lengths are in."""
         lengths = np.array([sum(row) for row in _lengths("the output", expected_seqlens)], np.int64)
@@ -217,6 +229,7 @@ class SequenceSample:
         return Ragged.from_lengths(x, lengths[forward]).take(backward).values
 
     def select(self, keys: Iterable[str]) -> "SequenceSample":
+        """Only these keys, with all the metadata."""
         keys = set(keys)
         if unknown := keys - self.keys:
             raise KeyError(f"there are no keys {sorted(unknown)}; the keys are {sorted(self.keys)}")
@@ -241,6 +254,7 @@ class SequenceSample:
             self.data = self.data | {key: other._values(key) for key in other.keys}
 
     def remap_keys_(self, remap: Mapping[str, str]) -> None:
+        """Rename keys, given as old name to new name."""
         names = {remap.get(key, key): key for key in self.keys}
         if len(names) < len(self.keys):
             raise InputError(f"remapping {remap} would give two of the keys {sorted(self.keys)} one name")
@@ -257,7 +271,7 @@ class SequenceSample:
     def cuda(self) -> "SequenceSample":
         return self.to_device("cuda")
 
-    def as_json_compatible(self) -> dict[str, Any]:
+    def as_json_compatible(self) -> dict[str, Json]:
         """The fields as AReaL writes them, but for NaN and infinities: JSON has none, so they are strings."""
         return vars(self) | {
             "keys": sorted(self.keys),
@@ -266,7 +280,8 @@ class SequenceSample:
         }
 
     @classmethod
-    def from_json_compatible(cls, data: Mapping[str, Any]) -> "SequenceSample":
+    def from_json_compatible(cls, data: Mapping[str, Json]) -> "SequenceSample":
+        """Read what `as_json_compatible` wrote, here or in AReaL."""
         dtypes = {key: name and as_dtype(name.removeprefix("torch.")) for key, name in data["dtypes"].items()}
         values = data["data"] and {
             key: _tensor(numbers, dtypes[key], data["trailing_shapes"][key])
@@ -276,9 +291,9 @@ class SequenceSample:
 
     @classmethod
     def _of(
-        cls, ids: Any, seqlens: dict[str, Any], data: Mapping[str, Any], metadata: Mapping[str, Any]
+        cls, ids: Any, seqlens: _Seqlens, data: Mapping[str, Tensor | None], metadata: Mapping[str, Cell]
     ) -> "SequenceSample":
-        shapes = {key: None if values is None else values.shape[1:] for key, values in data.items()}
+        shapes = {key: None if values is None else tuple(values.shape[1:]) for key, values in data.items()}
         dtypes = {key: None if values is None else values.dtype for key, values in data.items()}
         return cls(set(data), shapes, dtypes, ids, seqlens, dict(data), dict(metadata))
 
@@ -286,7 +301,7 @@ class SequenceSample:
         return None if self.data is None else self.data[key]
 
     def _batch(self) -> Batch:
-        columns: dict[str, Any] = {}
+        columns: dict[str, object] = {}
         for key in sorted(self.keys):
             values = self._values(key)
             if values is None:  # values of no width let the lengths move like any others
@@ -317,7 +332,7 @@ class SequenceSample:
         return sample
 
 
-def _editable(metadata: Mapping[str, Any]) -> dict[str, list[Any]]:
+def _editable(metadata: Mapping[str, Cell]) -> dict[str, list[Cell]]:
     """A batch's lists of cells are read-only, and AReaL's callers edit metadata in place."""
     return {key: list(cells) if isinstance(cells, list) else cells for key, cells in metadata.items()}
 
@@ -326,19 +341,18 @@ def _lengths(key: str, rows: Any) -> list[list[int]]:
     try:
         return [[operator.index(length) for length in row] for row in rows]
     except TypeError:
-        raise InputError(
-            f"the seqlens of {key} must be lists of integers, not {reprlib.repr(rows)}"
-        ) from None
+        shown = reprlib.repr(rows)
+        raise InputError(f"the seqlens of {key} must be lists of integers, not {shown}") from None
 
 
-def _permutation(name: str, indices: Any, rows: int) -> Ints:
+def _permutation(name: str, indices: object, rows: int) -> Ints:
     order = as_ints(name, indices)
     if not np.array_equal(np.sort(order), np.arange(rows)):
         raise InputError(f"{name} must list each of the {rows} rows once, not {reprlib.repr(order.tolist())}")
     return order
 
 
-def _numbers(values: Tensor | None) -> Any:
+def _numbers(values: Tensor | None) -> Json:
     if values is None or not values.is_floating_point():
         return None if values is None else values.tolist()
     wide = values.detach().cpu().double().numpy()
@@ -347,7 +361,7 @@ def _numbers(values: Tensor | None) -> Any:
     return numbers.tolist()
 
 
-def _tensor(numbers: Any, dtype: torch.dtype, trailing: Sequence[int]) -> Tensor | None:
+def _tensor(numbers: Json, dtype: torch.dtype, trailing: Sequence[int]) -> Tensor | None:
     if numbers is None:
         return None
     values = np.array(numbers, np.float64) if dtype.is_floating_point else numbers

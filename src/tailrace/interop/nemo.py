@@ -1,6 +1,6 @@
 """The two functions of `nemo_rl.distributed.collectives`, under their names. NeMo-RL is not needed."""
 
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -9,6 +9,8 @@ from tailrace.collectives.ranks import Group
 
 __all__ = ["gather_jagged_object_lists", "rebalance_nd_tensor"]
 
+_T = TypeVar("_T")
+
 
 def rebalance_nd_tensor(tensor: torch.Tensor, group: Group = None) -> torch.Tensor:
     """`gather_rows`. As in NeMo-RL, the result is on the current CUDA device, if there is one."""
@@ -16,6 +18,6 @@ def rebalance_nd_tensor(tensor: torch.Tensor, group: Group = None) -> torch.Tens
     return rows.cuda() if torch.cuda.is_available() else rows
 
 
-def gather_jagged_object_lists(local_objects: list[Any], group: Group = None) -> list[Any]:
-    """`gather_lists`."""
+def gather_jagged_object_lists(local_objects: list[_T], group: Group = None) -> list[_T]:
+    """`gather_lists`: the objects of all ranks in one list."""
     return gather_lists(local_objects, group)

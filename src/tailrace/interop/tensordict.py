@@ -4,37 +4,40 @@
 """
 
 import reprlib
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from tailrace.batch import Batch, Ragged
 from tailrace.errors import InputError
 from tailrace.interop import _foreign
-from tailrace.interop._foreign import ID, OURS, SEQUENCES
+from tailrace.interop._foreign import ID, PREFIX, SEQUENCES
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
 
 __all__ = ["from_tensordict", "to_tensordict"]
 
-_INFO = OURS + "info."  # before a key of `info` that is also a column's name
-_EMPTY = OURS + "empty."  # before the name of no cells at all, which a NonTensorStack cannot hold
+_INFO = PREFIX + "info."  # before a key of `info` that is also a column's name
+_EMPTY = PREFIX + "empty."  # before the name of an empty list of cells, which a NonTensorStack cannot hold
 _DIM = "tensordict.ragged_dim."  # in `info`, for a tensor that was ragged along a later dimension
 
 
-def to_tensordict(batch: Batch) -> Any:
+def to_tensordict(batch: Batch) -> "TensorDict":
     """Ragged columns become jagged tensors, cells and ids NonTensorStacks, and `info` NonTensorData."""
     _foreign.check_exportable(batch)
-    td = _foreign.peer("tensordict")
-
+    td = _foreign.require("tensordict")
     entries = {}
 
-    def stack(name: str, cells: Any) -> None:
+    def stack(name: str, cells: Sequence[object]) -> None:
         if len(cells):
             entries[name] = td.NonTensorStack(*(td.NonTensorData(cell) for cell in cells))
         else:
             entries[_EMPTY + name] = td.NonTensorData(None)
 
     stack(ID, batch.ids)
-    offsets: dict[Any, Tensor] = {}
+    offsets: _foreign.KnownOffsets = {}
     for name, column in batch.items():
         if isinstance(column, Ragged):
             entries[name] = _foreign.to_jagged(column, batch.info.get(_DIM + name, 1), offsets)
@@ -51,15 +54,14 @@ def to_tensordict(batch: Batch) -> Any:
     return td.TensorDict(entries, batch_size=[len(batch)])
 
 
-def from_tensordict(tensordict: Any) -> Batch:
+def from_tensordict(tensordict: "TensorDict") -> Batch:
     """Undo `to_tensordict`, or read any flat TensorDict with one batch dimension."""
-    td = _foreign.peer("tensordict")
+    td = _foreign.require("tensordict")
     if not isinstance(tensordict, td.TensorDictBase):
         raise InputError(f"a TensorDict is needed, not {reprlib.repr(tensordict)}")
     if tensordict.batch_dims != 1:
         raise InputError(f"batch_size must have one dimension, not be {list(tensordict.batch_size)}")
-    columns: dict[str, Any] = {}
-    info = {}
+    columns, info = {}, {}
     for name, entry in tensordict.items():
         if isinstance(entry, td.NonTensorStack):
             columns[name] = entry.tolist()
@@ -74,8 +76,8 @@ def from_tensordict(tensordict: Any) -> Batch:
             info |= {} if dim == 1 else {_DIM + name: dim}
         else:
             columns[name] = entry
-    own = {name: columns.pop(name) for name in list(columns) if name.startswith(OURS)}
+    own = {name: columns.pop(name) for name in list(columns) if name.startswith(PREFIX)}
     for name, column in columns.items():
         if isinstance(column, Ragged) and SEQUENCES + name in own:
             columns[name] = _foreign.from_sequence_lengths(column.values, own[SEQUENCES + name])
-    return _foreign.as_batch(columns, own.get(ID), info, tensordict.batch_size[0])
+    return Batch(columns, ids=_foreign.as_ids(own.get(ID), tensordict.batch_size[0]), info=info)

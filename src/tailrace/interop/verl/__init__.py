@@ -1,4 +1,7 @@
-"""verl's DataProto, its partitioner and its workers."""
+"""verl's DataProto, its partitioner and its workers.
+
+Read `padding` (verl's layout), `dataproto` (the conversions), `results` (a worker's output), then `workers`.
+"""
 
 from tailrace.interop.verl.dataproto import from_dataproto, get_seqlen_balanced_partitions, to_dataproto
 from tailrace.interop.verl.workers import dataproto_to_meta, dispatch_mode, meta_to_dataproto, through_store

@@ -7,7 +7,7 @@ rows, and no note is about two columns, so verl's own reorder, chunk, concat, se
 
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,19 +16,25 @@ from torch import Tensor
 from tailrace._checks import whole_number
 from tailrace.balance import plan
 from tailrace.batch import Batch, Ragged
-from tailrace.batch.columns import same
+from tailrace.batch.columns import Cell, Column, same
+from tailrace.batch.indices import Ints
 from tailrace.errors import InputError
 from tailrace.interop import _foreign
-from tailrace.interop._foreign import ID, OURS, SEQUENCES
-from tailrace.interop._padded import Frame, mask_of, pad, unpad
+from tailrace.interop._foreign import ID, PREFIX, SEQUENCES
+from tailrace.interop.verl.padding import Frame, mask_of, pad, unpad
+
+if TYPE_CHECKING:
+    from verl import DataProto
 
 _KEYS = {"prompt_ids": "prompts", "response_ids": "responses", "logprobs": "rollout_log_probs"}
 _TOKENS = ("prompts", "responses", "input_ids")
 _DERIVED = ("input_ids", "attention_mask", "position_ids", "rm_scores", "uid")
 
-_SPAN = OURS + "span."  # in non_tensor_batch: where each row of a padded tensor starts and stops
-_SOURCE = OURS + "column."  # in meta_info: a tensor's (name, kind) in the batch that it came from
-_ORIGIN = "verl.column."  # in info: a column's (key, layout) in the DataProto that it came from
+SPAN = PREFIX + "span."  # in non_tensor_batch: where each row of a padded tensor starts and stops
+SOURCE = PREFIX + "column."  # in meta_info: a tensor's (name, kind) in the batch that it came from
+# In info: a column's (key, layout) in the DataProto that it came from. A layout is the side of a padded tensor,
+# the ragged dimension of a jagged one, "padding", or for non_tensor_batch what `_column` says.
+_ORIGIN = "verl.column."
 _KEYLESS = "verl.keyless"  # in info: the DataProto had a TensorDict without keys, which is not None
 _PADDING = ".padding"  # ends the name of a column of what lay in another's padding
 
@@ -51,13 +57,16 @@ def to_dataproto(
     pad_token_id: int | None = None,
     prompt_length: int | None = None,
     response_length: int | None = None,
-) -> Any:
+) -> "DataProto":
     """A DataProto with left-padded prompts, right-padded responses, and the tensors verl derives from them.
 
-    The options default to those of the DataProto that the batch came from, or else to 0 and the longest rows.
+    `prompt_length` and `response_length` are the padded widths. The options default to those of the DataProto
+    that the batch came from, or else to 0 and the longest rows. To bring back what verl has added:
+
+        batch = batch.join(from_dataproto(proto))
     """
     _foreign.check_exportable(batch)
-    verl, td = _foreign.peer("verl"), _foreign.peer("tensordict")
+    verl, td = _foreign.require("verl"), _foreign.require("tensordict")
     if pad_token_id is None:
         pad_token_id = batch.info.get("verl.pad_token_id", 0)
     pad_token_id = whole_number("pad_token_id", pad_token_id, -(2**63))
@@ -67,12 +76,8 @@ def to_dataproto(
 
     tensors: dict[str, Tensor] = {}
     arrays = {ID: _objects(batch.ids)}
-    meta, offsets = dict(batch.info), dict[Any, Tensor]()
-    paddings = {
-        name: column
-        for name, column in batch.items()
-        if meta.get(_ORIGIN + name, (name, None))[1] == "padding"
-    }
+    offsets: _foreign.KnownOffsets = {}
+    meta, paddings = dict(batch.info), dict(batch.select(*_paddings(batch)).items())
     for name, column in batch.drop(*paddings).items():
         key, layout = meta.get(_ORIGIN + name, (name, None))
         if isinstance(column, Ragged) and layout is None:
@@ -93,25 +98,27 @@ def to_dataproto(
                 column = _foreign.to_jagged(column, layout, offsets)
             else:
                 side = "left" if key == "prompts" else layout or frame.side_of(column.lengths)
-                arrays[_SPAN + key], width = frame.spans(side, column.lengths)
-                mask = mask_of(arrays[_SPAN + key], width, column.device)
-                column = pad(
-                    column, mask, pad_token_id if key in _TOKENS else 0, paddings.get(name + _PADDING)
-                )
-        tensors[key], meta[_SOURCE + key] = column, (name, kind)
+                arrays[SPAN + key], width = frame.spans(side, column.lengths)
+                mask = mask_of(arrays[SPAN + key], width, column.device)
+                fill = pad_token_id if key in _TOKENS else 0
+                column = pad(column, mask, fill, paddings.get(name + _PADDING))
+        tensors[key], meta[SOURCE + key] = column, (name, kind)
     for key, value in _derived(dict(batch.items()), tensors).items():
         if key not in tensors and key not in arrays:
-            (tensors if isinstance(value, Tensor) else arrays)[key] = value
+            if isinstance(value, Tensor):
+                tensors[key] = value
+            else:
+                arrays[key] = value
     container = td.TensorDict(tensors, batch_size=[len(batch)]) if tensors or _KEYLESS in meta else None
     return verl.DataProto(container, arrays, meta)
 
 
-def from_dataproto(proto: Any) -> Batch:
+def from_dataproto(proto: "DataProto") -> Batch:
     """A batch without the padding, and without the tensors that `to_dataproto` derives again."""
-    if not isinstance(proto, _foreign.peer("verl").DataProto):
+    if not isinstance(proto, _foreign.require("verl").DataProto):
         raise InputError(f"a DataProto is needed, not {reprlib.repr(proto)}")
     reader = _Reader(proto)
-    keys = [key for key in (*reader.tensors, *reader.arrays) if not key.startswith(OURS)]
+    keys = [key for key in (*reader.tensors, *reader.arrays) if not key.startswith(PREFIX)]
     for key in keys:
         if key not in _DERIVED:
             reader.read(key)
@@ -119,13 +126,25 @@ def from_dataproto(proto: Any) -> Batch:
     for key in keys:
         if key in _DERIVED and not reader.is_derived(key, derived.get(key)):
             reader.read(key)
-    return _foreign.as_batch(reader.columns, reader.arrays.get(ID), reader.info, len(proto))
+    return Batch(reader.columns, ids=_foreign.as_ids(reader.arrays.get(ID), len(proto)), info=reader.info)
+
+
+def unpadded(proto: "DataProto") -> Batch:
+    """`from_dataproto`, less what would differ from shard to shard: widths, and what lay in the padding."""
+    batch = from_dataproto(proto)
+    paddings = _paddings(batch)
+    notes = ["verl.prompt_length", "verl.response_length", _KEYLESS, *(_ORIGIN + name for name in paddings)]
+    return batch.drop(*paddings).drop_info(*(key for key in notes if key in batch.info))
+
+
+def _paddings(batch: Batch) -> list[str]:
+    return [name for name in batch.columns if batch.info.get(_ORIGIN + name, (name, None))[1] == "padding"]
 
 
 class _Reader:
     """Turns a DataProto's entries into `columns`, one by one, and notes their origin in `info`."""
 
-    def __init__(self, proto: Any) -> None:
+    def __init__(self, proto: "DataProto") -> None:
         self.tensors = {} if proto.batch is None else dict(proto.batch.items())
         self.arrays, self.meta = dict(proto.non_tensor_batch or {}), proto.meta_info or {}
         for key, tensor in self.tensors.items():
@@ -133,8 +152,8 @@ class _Reader:
                 raise InputError(f"batch[{key!r}] must be a tensor, not a {type(tensor).__name__}")
             if key in self.arrays:
                 raise InputError(f"{key!r} is in both batch and non_tensor_batch: rename one")
-        self.columns: dict[str, Any] = {}
-        self.info = {key: value for key, value in self.meta.items() if not str(key).startswith(OURS)}
+        self.columns: dict[str, Column | np.ndarray] = {}
+        self.info = {key: value for key, value in self.meta.items() if not str(key).startswith(PREFIX)}
         if proto.batch is None:
             self.info.pop(_KEYLESS, None)
         elif not self.tensors:
@@ -146,8 +165,8 @@ class _Reader:
             self._forget_stale_spans(frame)
         self.pad_token_id = self._pad_token_id()
 
-    def is_derived(self, key: str, value: Any) -> bool:
-        return _SOURCE + key not in self.meta and same(self.tensors.get(key, self.arrays.get(key)), value)
+    def is_derived(self, key: str, value: object) -> bool:
+        return SOURCE + key not in self.meta and same(self.tensors.get(key, self.arrays.get(key)), value)
 
     def read(self, key: str) -> None:
         if key in self.arrays:
@@ -156,7 +175,7 @@ class _Reader:
                 self.info[_ORIGIN + key] = key, layout
             return
         tensor, padding = self.tensors[key], None
-        name, kind = self.meta.get(_SOURCE + key, (key, None))
+        name, kind = self.meta.get(SOURCE + key, (key, None))
         place: str | int | None
         if tensor.is_nested:
             column, place = _foreign.from_jagged(tensor)
@@ -189,7 +208,7 @@ class _Reader:
     def _has_tokens(self, frame: Frame) -> bool:
         """Whether `input_ids` holds the prompts, as it does where verl has selected what an update needs."""
         tokens = self.tensors.get("input_ids")
-        if tokens is None or tokens.is_nested or _SOURCE + "input_ids" in self.meta:
+        if tokens is None or tokens.is_nested or SOURCE + "input_ids" in self.meta:
             return False
         return "responses" in self.tensors and tokens.shape[1:] == (frame.left + frame.right,)
 
@@ -197,17 +216,17 @@ class _Reader:
         """Where verl has rewritten the rows since `to_dataproto`, its mask knows better."""
         for key, side in (("prompts", "left"), ("responses", "right")):
             spans = self._spans(key)
-            own_mask = _SOURCE + "attention_mask" in self.meta
+            own_mask = SOURCE + "attention_mask" in self.meta
             if spans is not None and not own_mask and not np.array_equal(spans, frame.spans(side)[0]):
-                self.arrays = {key: array for key, array in self.arrays.items() if not key.startswith(_SPAN)}
+                self.arrays = {key: array for key, array in self.arrays.items() if not key.startswith(SPAN)}
 
-    def _spans(self, key: str) -> Any:
-        spans = self.arrays.get(_SPAN + key)
+    def _spans(self, key: str) -> Ints | None:
+        spans = self.arrays.get(SPAN + key)
         return None if spans is None else np.array(spans.tolist(), np.int64).reshape(-1, 2)
 
     def _side(self, key: str) -> str | None:
         tensor, frame = self.tensors[key], self.frame
-        if frame is None or tensor.ndim < 2 or self.meta.get(_SOURCE + key, (key, None))[1] == "tensor":
+        if frame is None or tensor.ndim < 2 or self.meta.get(SOURCE + key, (key, None))[1] == "tensor":
             return None
         if key == "prompts" or (not frame.right and key != "responses" and tensor.shape[1] == frame.left):
             return "left" if tensor.shape[1] == frame.left else None
@@ -233,22 +252,22 @@ class _Reader:
         return 0
 
 
-def _extent(batch: Batch, what: str, width: int | None) -> tuple[int, Any]:
+def _extent(batch: Batch, what: str, width: int | None) -> tuple[int, Ints | None]:
     """The padded width of the prompts or of the responses, and their lengths if the batch has them."""
     column = dict(batch.items()).get(f"{what}_ids")
-    lengths: Any = column.lengths if isinstance(column, Ragged) else None
+    lengths = column.lengths if isinstance(column, Ragged) else None
     longest = 0 if lengths is None else int(lengths.max(initial=0))
     if width is None:
         return max(longest, batch.info.get(f"verl.{what}_length", 0)), lengths
-    if whole_number(f"{what}_length", width, 0) < longest:
+    if whole_number(f"{what}_length", width, 0) < longest and lengths is not None:
         row = batch.ids[int(lengths.argmax())]
         raise InputError(f"the {what} of row {row!r} has {longest} tokens, more than {what}_length={width}")
     return width, lengths
 
 
-def _derived(columns: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+def _derived(columns: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Tensor | np.ndarray]:
     """What verl's trainer reads beside a rollout's own columns, as far as those determine it."""
-    derived: dict[str, Any] = {}
+    derived: dict[str, Tensor | np.ndarray] = {}
     padded = {
         key: (tensors[key], columns[name].lengths)
         for name, key in _KEYS.items()
@@ -273,12 +292,12 @@ def _derived(columns: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[
     return derived
 
 
-def _objects(cells: Sequence[Any]) -> Any:
+def _objects(cells: Sequence[object]) -> np.ndarray:
     """A cell in each place: `np.array` would make lists of one length a second dimension."""
     return np.fromiter(cells, object, len(cells))
 
 
-def _column(array: Any) -> tuple[Any, str | None]:
+def _column(array: np.ndarray) -> tuple[np.ndarray | list[Cell], str | None]:
     """An entry of `non_tensor_batch` as a column, and its layout unless it is a plain array of cells."""
     if array.dtype.kind in "biufc":
         return array, "array"
@@ -287,7 +306,7 @@ def _column(array: Any) -> tuple[Any, str | None]:
     return list(array), None if array.dtype == object and array.ndim == 1 else "stack"
 
 
-def _array(column: Tensor | list[Any], layout: Any) -> Any:
+def _array(column: Tensor | list[Cell], layout: str | None) -> np.ndarray:
     if isinstance(column, Tensor):
         return column.numpy(force=True)
     if layout in ("U", "S") and (array := np.array(column, layout)).tolist() == column:

@@ -1,56 +1,56 @@
 """`BatchMeta` arguments for verl's own workers, through its `register` and its worker groups."""
 
 import functools
-import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tailrace._checks import instance_of, one_of
 from tailrace.batch import Batch
 from tailrace.batch.columns import column_names
 from tailrace.errors import InputError
-from tailrace.interop import _foreign
+from tailrace.interop._foreign import ID, require
 from tailrace.interop.tensordict import from_tensordict, to_tensordict
-from tailrace.interop.verl.dataproto import to_dataproto
-from tailrace.interop.verl.results import Layout, unpadded
+from tailrace.interop.verl.dataproto import to_dataproto, unpadded
+from tailrace.interop.verl.results import InputPadding
 from tailrace.store import BatchMeta
 from tailrace.workers.conversion import Arguments, Function, Reader, around, fetched, owner, stored
 from tailrace.workers.dispatch import SPLITTING, Dispatch, Shard, joined
 
-
-@dataclass(frozen=True)
-class _Share:
-    shard: Shard
-    collected: bool  # true on one of the ranks that have these rows
+if TYPE_CHECKING:
+    from verl import DataProto
+    from verl.single_controller.base import WorkerGroup
 
 
 @dataclass(frozen=True)
-class _Given:
+class _ShardArgument:
     """How `dispatch_mode` passes a BatchMeta to `through_store`. Ray would refuse an argument more."""
 
     meta: BatchMeta
-    share: _Share
+    shard: Shard | None  # None on all but one of the ranks that have these rows: verl collects from that one
 
 
 @dataclass(frozen=True)
-class _Answer:
+class _ShardResult:
     """verl keeps nothing between dispatching and collecting, so the rows' places make the round trip."""
 
-    share: _Share
-    value: Any = None
-    metrics: Any = None
+    shard: Shard | None
+    value: object = None
+    metrics: object = None
     export: Function | None = None  # for a Batch that stands for the function's own type
 
 
-def meta_to_dataproto(meta: BatchMeta, *, columns: str | Iterable[str] | None = None, **padding: Any) -> Any:
-    """Fetch the rows. `padding` is the options of `to_dataproto`."""
+def meta_to_dataproto(
+    meta: BatchMeta, *, columns: str | Iterable[str] | None = None, **padding: int | None
+) -> "DataProto":
+    """Fetch the rows, or only their `columns`. `padding` is the options of `to_dataproto`."""
     names = None if columns is None else column_names("columns", columns)
-    return to_dataproto(_checked(meta).store.get(meta, columns=names), **padding)
+    return to_dataproto(instance_of("meta", meta, BatchMeta).store.get(meta, columns=names), **padding)
 
 
-def dataproto_to_meta(proto: Any, meta: BatchMeta) -> BatchMeta:
+def dataproto_to_meta(proto: "DataProto", meta: BatchMeta) -> BatchMeta:
     """Store what is new or changed in `proto` for the rows of `meta`."""
-    return stored(unpadded(proto), _checked(meta))
+    return stored(unpadded(proto), instance_of("meta", meta, BatchMeta))
 
 
 def through_store(
@@ -64,43 +64,47 @@ def through_store(
     prompt_length: int | None = None,
     response_length: int | None = None,
 ) -> Any:
-    """`tailrace.through_store` for a function of DataProtos or of TensorDicts. It goes below verl's `register`."""
+    """`tailrace.through_store` for a function of DataProtos or of TensorDicts. It goes below verl's `register`:
+
+        @register(dispatch_mode=dispatch_mode("balanced"))
+        @through_store(columns=["prompt_ids", "response_ids"])
+        def compute_values(self, data: DataProto) -> DataProto: ...
+
+    `container` is "DataProto" or "TensorDict". The last three options are those of `to_dataproto`.
+    """
     names = None if columns is None else column_names("columns", columns)
-    padding: dict[str, Any] = {
-        "pad_token_id": pad_token_id,
-        "prompt_length": prompt_length,
-        "response_length": response_length,
-    }
-    if container not in ("DataProto", "TensorDict"):
-        raise InputError(f"container must be 'DataProto' or 'TensorDict', not {container!r}")
-    if container == "TensorDict" and (given := [key for key, value in padding.items() if value is not None]):
-        raise InputError(f"a TensorDict has no padding, so {given[0]} does not apply")
-    export: Function = (
-        to_tensordict if container == "TensorDict" else functools.partial(to_dataproto, **padding)
-    )
+    widths = {"prompt_length": prompt_length, "response_length": response_length}
+    options = {"pad_token_id": pad_token_id, **widths}
+    export: Function = functools.partial(to_dataproto, **options)
+    if one_of("container", container, ("DataProto", "TensorDict")) == "TensorDict":
+        if given := [key for key, value in options.items() if value is not None]:
+            raise InputError(f"a TensorDict has no padding, so {given[0]} does not apply")
+        export = to_tensordict
 
     def enter(arguments: Arguments) -> tuple[Arguments, Function]:
-        share = next((given.share for given in arguments.find(_Given)), None)
-        arguments = arguments.map(_Given, lambda given: given.meta)
-        metas, layouts = arguments.find(BatchMeta), []
+        dispatched = next(
+            iter(arguments.find(_ShardArgument)), None
+        )  # None in a call that `dispatch_mode` did not split
+        arguments = arguments.map(_ShardArgument, lambda given: given.meta)
+        metas, paddings = arguments.find(BatchMeta), []
         readers: dict[BatchMeta, Reader] = {}
 
-        def convert(batch: Batch) -> Any:
+        def convert(batch: Batch) -> object:
             data = export(batch)
             if container == "DataProto":
-                layouts.append(Layout(data))
+                paddings.append(InputPadding(data))
             return data
 
-        def leave(result: Any) -> Any:
-            if share is not None and not share.collected:
-                return _Answer(share)
-            batch = _as_batch(result, layouts) if metas and (store or share) else None
+        def leave(result: object) -> object:
+            if dispatched and dispatched.shard is None:
+                return _ShardResult(None)
+            batch = _as_batch(result, paddings) if metas and (store or dispatched) else None
             if batch is None:
-                return result if share is None else _Answer(share, result)
+                return _ShardResult(dispatched.shard, result) if dispatched else result
             value = stored(batch, meta := owner(batch, metas), readers[meta]) if store else batch
-            if share is None:
+            if not dispatched:
                 return value
-            return _Answer(share, value, batch.info.get("metrics"), None if store else export)
+            return _ShardResult(dispatched.shard, value, batch.info.get("metrics"), None if store else export)
 
         return fetched(arguments, names, convert, readers if store else None), leave
 
@@ -132,18 +136,21 @@ class _Pending:
     get: Function
 
 
-def _dispatch(how: Dispatch, mesh_name: str | None, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _dispatch(
+    how: Dispatch, mesh_name: str | None, group: "WorkerGroup", /, *args: object, **kwargs: object
+) -> object:
     arguments = Arguments(args, kwargs).map(_Pending, lambda pending: pending.get())
     if not arguments.find(BatchMeta):
-        return _verls_own(mesh_name)["dispatch_fn"](group, *arguments.args, **arguments.kwargs)
-    if arguments.find((_foreign.peer("verl").DataProto, _foreign.peer("tensordict").TensorDictBase)):
+        return _verl_dispatch_mode(mesh_name)["dispatch_fn"](group, *arguments.args, **arguments.kwargs)
+    if arguments.find((require("verl").DataProto, require("tensordict").TensorDictBase)):
         raise InputError("a DataProto or TensorDict cannot be split beside a BatchMeta: put it in the store")
     numbers, collected = list(range(group.world_size)), [True] * group.world_size
     if mesh_name is not None:
-        numbers, collected = group._query_dispatch_info(mesh_name), group._query_collect_info(mesh_name)
+        numbers = group._query_dispatch_info(mesh_name)  # noqa: SLF001 (verl has no public way to ask)
+        collected = group._query_collect_info(mesh_name)  # noqa: SLF001
     shards, parts = zip(*how.split(arguments, max(numbers) + 1), strict=True)
     ranks = [
-        parts[number].map(BatchMeta, functools.partial(_Given, share=_Share(shards[number], own)))
+        parts[number].map(BatchMeta, functools.partial(_ShardArgument, shard=shards[number] if own else None))
         for number, own in zip(numbers, collected, strict=True)
     ]
     return (
@@ -152,47 +159,39 @@ def _dispatch(how: Dispatch, mesh_name: str | None, group: Any, /, *args: Any, *
     )
 
 
-def _collect(mesh_name: str | None, group: Any, outputs: list[Any]) -> Any:
-    ray, proto = _foreign.peer("ray"), _foreign.peer("verl").DataProto
+def _collect(mesh_name: str | None, group: "WorkerGroup", outputs: list[Any]) -> object:
+    ray, proto = require("ray"), require("verl").DataProto
     if isinstance(outputs[0], ray.ObjectRef):
         return _Pending(lambda: _collect(mesh_name, group, ray.get(outputs)))
-    if not isinstance(outputs[0], _Answer):
-        return _verls_own(mesh_name)["collect_fn"](group, outputs)
-    answers = [answer for answer in outputs if answer.share.collected]
-    values = [answer.value for answer in answers]
+    if not isinstance(outputs[0], _ShardResult):
+        return _verl_dispatch_mode(mesh_name)["collect_fn"](group, outputs)
+    results = [one for one in outputs if one.shard is not None]
+    values = [one.value for one in results]
     if all(isinstance(value, proto) for value in values):  # without rows, such as an update's metrics
         return proto.concat(values)
-    if metrics := [proto(meta_info={"metrics": one.metrics}) for one in answers if one.metrics is not None]:
+    if metrics := [proto(meta_info={"metrics": one.metrics}) for one in results if one.metrics is not None]:
         merged = proto.concat(metrics).meta_info
-        values = [
-            value.with_info(merged) if isinstance(value, Batch | BatchMeta) else value for value in values
-        ]
-    result = joined([answer.share.shard for answer in answers], values)
-    export = next((answer.export for answer in answers if answer.export), None)
+        values = [one.with_info(merged) if isinstance(one, Batch | BatchMeta) else one for one in values]
+    result = joined([one.shard for one in results], values)
+    export = next((one.export for one in results if one.export), None)
     return export(result) if export and isinstance(result, Batch) else result
 
 
-def _verls_own(mesh_name: str | None) -> Any:
-    verl = _foreign.peer("verl.single_controller.base.decorator")
+def _verl_dispatch_mode(mesh_name: str | None) -> Any:
+    verl = require("verl.single_controller.base.decorator")
     if mesh_name is None:
         return verl.get_predefined_dispatch_fn(verl.Dispatch.DP_COMPUTE_PROTO)
     return verl.make_nd_compute_dataproto_dispatch_fn(mesh_name)
 
 
-def _as_batch(result: Any, layouts: list[Layout]) -> Batch | None:
+def _as_batch(result: "DataProto", paddings: list[InputPadding]) -> Batch | None:
     """None for a result without rows."""
-    if not layouts:
-        has_rows = isinstance(result, _foreign.peer("tensordict").TensorDictBase) and result.batch_dims
+    if not paddings:
+        has_rows = isinstance(result, require("tensordict").TensorDictBase) and result.batch_dims
         return from_tensordict(result) if has_rows else None
-    if not isinstance(result, _foreign.peer("verl").DataProto):
+    if not isinstance(result, require("verl").DataProto):
         return None
     if result.batch is None and not result.non_tensor_batch:
         return None
-    ids = set(result.non_tensor_batch.get(_foreign.ID, ()))
-    return next((one for one in layouts if not ids.isdisjoint(one.ids)), layouts[0]).read(result)
-
-
-def _checked(meta: Any) -> BatchMeta:
-    if not isinstance(meta, BatchMeta):
-        raise InputError(f"a BatchMeta is needed, not {reprlib.repr(meta)}")
-    return meta
+    ids = set(result.non_tensor_batch.get(ID, ()))
+    return next((one for one in paddings if not ids.isdisjoint(one.ids)), paddings[0]).read(result)

@@ -14,7 +14,7 @@ def fewest_steps(lengths: Ints, ranks: int, cap: int) -> int:
     return -(-batches // ranks)
 
 
-class Scheduler:
+class StepPacker:
     """Packs pools of rows. All rows are one pool that the ranks share, unless `owners` gives each a rank."""
 
     def __init__(self, lengths: Ints, costs: Ints, owners: Ints | None, *, ranks: int, cap: int) -> None:
@@ -25,9 +25,9 @@ class Scheduler:
         else:
             ends = np.cumsum(np.bincount(owners, minlength=ranks))
             self.pools = np.split(rows[ascending(owners[rows])], ends[:-1])
-        self.width = ranks // len(self.pools)
+        self.width = ranks // len(self.pools)  # the ranks that share a pool
 
-    def schedule(self, min_steps: int, multiple: int) -> tuple[Ints, int]:
+    def assign(self, min_steps: int, multiple: int) -> tuple[Ints, int]:
         """Each row's micro-batch, as rank * steps + step, and the number of steps."""
 
         def allowed(steps: int) -> int:
@@ -56,7 +56,8 @@ class Scheduler:
         """The cost that each micro-batch of a pool should have.
 
         A step lasts at least as long as its costliest row, so the other ranks get that much work too.
-        What remains is shared evenly by the other steps.
+        What remains is shared evenly by the other steps. A row of 10 and eleven of 2, on two ranks in three
+        steps, are 16 for each rank: levels of 10, 3 and 3.
         """
         floors = np.zeros(steps, np.int64)
         for rows in self.pools:
@@ -75,6 +76,7 @@ class Scheduler:
         for pool, rows in enumerate(self.pools):
             lengths = self.lengths[rows]
             parts = lightest_first(self.costs[rows], levels, lengths, caps)
+            # With the cap as each part's level, trading tokens until none is above it makes the rows fit.
             parts = exchange(parts, lengths, caps, np.zeros_like(lengths), caps, goal=0)
             if totals(lengths, parts, count).max() > self.cap:
                 if tight is None or tight[pool].max() >= count:

@@ -1,7 +1,10 @@
-"""verl's padded layout: prompts end, and responses start, at one position that all rows share."""
+"""verl's padded layout: prompts end, and responses start, at one position that all rows share.
+
+. . p p | r r r     left=4, right=3, prompts=[2, 3], responses=[3, 1]
+. p p p | r . .     the spans of "both" sides are [2, 7) and [1, 5)
+"""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -34,10 +37,10 @@ class Frame:
             left = shapes.get("prompts", width if mask[:, -1:].all() else 0)
         if not 0 <= left <= width or shapes.get("prompts", left) != left:
             return None
-        return Frame(left, width - left, _reach(mask[:, :left][:, ::-1]), _reach(mask[:, left:]))
+        return Frame(left, width - left, _used_width(mask[:, :left][:, ::-1]), _used_width(mask[:, left:]))
 
     def side_of(self, lengths: Ints) -> str:
-        """Where a column belongs, by its lengths."""
+        """Where a column belongs, by its lengths: "left", "right" or "both"."""
         if self.prompts is None or (self.responses is not None and np.array_equal(lengths, self.responses)):
             return "right"
         if self.responses is not None and np.array_equal(lengths, self.prompts + self.responses):
@@ -67,7 +70,7 @@ def mask_of(spans: Ints, width: int, device: torch.device) -> Tensor:
     return (bounds[:, :1] <= places) & (places < bounds[:, 1:])
 
 
-def pad(ragged: Ragged, mask: Tensor, fill: int, padding: Any) -> Tensor:
+def pad(ragged: Ragged, mask: Tensor, fill: int, padding: object) -> Tensor:
     """`padding`, where it is what `unpad` kept for this very mask, goes back in place of `fill`."""
     padded = ragged.values.new_full((*mask.shape, *ragged.values.shape[1:]), fill)
     if (
@@ -93,7 +96,7 @@ def _put(padded: Tensor, mask: Tensor, values: Tensor) -> None:
         bits(padded)[mask] = bits(values)
 
 
-def _reach(mask: Any) -> Ints:
+def _used_width(mask: np.ndarray) -> Ints:
     """How far into each row its last true entry lies."""
     if mask.shape[1] == 0:
         return np.zeros(len(mask), np.int64)
