@@ -1,6 +1,6 @@
 """Prompts in, balanced training batches out: the data plane of reinforcement learning on language models.
 
-Every prompt is accounted for, scheduling never changes the maths, and no padding is held or sent. Names load on first use.
+Every prompt is accounted for, scheduling never changes the maths, and no padding is held or sent.
 
 Read the packages in this order, each from its own `__init__`:
     balance, batch, weights                 plans; `Batch` and `Ragged`; snapshots of a model

@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike, NDArray
 from tailrace._checks import function, whole_number
 from tailrace.balance.packing import ascending, totals
 from tailrace.balance.result import Ints, Plan
-from tailrace.balance.search import Problem, solve
+from tailrace.balance.search import solve
+from tailrace.balance.steps import Problem
 from tailrace.errors import InputError
 
 Cost = Callable[[Ints], ArrayLike]
@@ -63,11 +64,8 @@ def plan(
         labels = np.unique(given, return_inverse=True)[1]
     problem = Problem(tokens, costs, labels, ranks, cap, min_steps, step_multiple, bool(equal_rows))
     batches, steps = solve(problem)
-    return Plan(
-        order=ascending(batches),
-        sizes=np.bincount(batches, minlength=ranks * steps).reshape(ranks, steps),
-        tokens=totals(tokens, batches, ranks * steps).reshape(ranks, steps),
-    )
+    sizes = np.bincount(batches, minlength=ranks * steps).reshape(ranks, steps)
+    return Plan(ascending(batches), sizes, totals(tokens, batches, sizes.size).reshape(sizes.shape))
 
 
 def attention_cost(hidden_size: int) -> Cost:

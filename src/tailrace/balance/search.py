@@ -1,47 +1,25 @@
 """Which comes first, ranks or micro-batches? Tries the ways that apply, and keeps the best."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from tailrace.balance.packing import totals
-from tailrace.balance.partition import partition, partition_groups
+from tailrace.balance.partition import partition
 from tailrace.balance.result import Ints
-from tailrace.balance.steps import StepPacker, fewest_steps
-
-
-@dataclass(frozen=True)
-class Problem:
-    lengths: Ints
-    costs: Ints
-    groups: Ints | None
-    ranks: int
-    cap: int
-    min_steps: int
-    step_multiple: int
-    equal_rows: bool
-
-    def owners(self, weights: Ints) -> Ints:
-        """Each row's rank, so that the ranks' weights are even."""
-        return partition_groups(weights, self.groups, self.ranks, equal=self.equal_rows)
-
-    def micro_batches(self, owners: Ints | None) -> tuple[Ints, int]:
-        packer = StepPacker(self.lengths, self.costs, owners, ranks=self.ranks, cap=self.cap)
-        return packer.assign(self.min_steps, self.step_multiple)
+from tailrace.balance.steps import Problem, StepPacker, fewest_steps
 
 
 def solve(problem: Problem) -> tuple[Ints, int]:
     """Each row's micro-batch, as rank * steps + step, and the number of steps."""
-    ranks, multiple = problem.ranks, problem.step_multiple
-    fewest = max(problem.min_steps, fewest_steps(problem.lengths, ranks, problem.cap))
-    fewest = -(-fewest // multiple) * multiple
+    ranks = problem.ranks
+    fewest = problem.allowed(fewest_steps(problem.lengths, ranks, problem.cap))
     ranks_first = problem.equal_rows or problem.groups is not None
     tried = []
     for owners in _constrained_owners(problem) if ranks_first else _free_owners(problem, fewest):
         if fewest == 1 and owners is not None and totals(problem.lengths, owners, ranks).max() <= problem.cap:
             return owners, 1
-        batches, steps = problem.micro_batches(owners)
+        batches, steps = StepPacker(problem, owners).assign()
         loads = totals(problem.costs, batches, ranks * steps).reshape(ranks, steps)
         duration = int(loads.max(axis=0).sum())
         empty = ranks * steps - np.count_nonzero(np.bincount(batches))
@@ -74,7 +52,7 @@ def _constrained_owners(problem: Problem) -> Iterator[Ints]:
         yield problem.owners(np.where(long, problem.cap, lengths))
     if problem.groups is None:
         # Pack freely, then see whether whole micro-batches can be dealt out in equal rows.
-        batches, steps = problem.micro_batches(None)
+        batches, steps = StepPacker(problem, None).assign()
         owners = partition(np.bincount(batches, minlength=ranks * steps), ranks, equal=True)[batches]
         if np.ptp(np.bincount(owners, minlength=ranks)) <= 1:
             yield owners

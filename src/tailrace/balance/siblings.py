@@ -42,7 +42,7 @@ class Siblings:
         return units
 
     def totals(self, units: Ints, rows: np.ndarray, prompts: np.ndarray) -> NDArray[np.float64]:
-        """Each unit's cost, from those of `rows` and their `prompts`: rows of 10 and 12 with one prompt of 4 cost 18."""
+        """Each unit's cost, from those of `rows` and `prompts`: rows of 10 and 12 that share a prompt of 4 cost 18."""
         repeats = np.ones(len(units), bool)
         repeats[np.unique(units * len(units) + self.prompts, return_index=True)[1]] = False
         return np.bincount(units, np.maximum(rows - prompts * repeats, 0)).astype(np.float64)

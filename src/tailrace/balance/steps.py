@@ -1,11 +1,33 @@
 """Rows to micro-batches: as few steps as can be found, then even ranks within each step."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from tailrace.balance.exchange import exchange
 from tailrace.balance.packing import ascending, descending, differencing, first_fit, lightest_first, totals
-from tailrace.balance.partition import tolerance
+from tailrace.balance.partition import partition_groups, tolerance
 from tailrace.balance.result import Ints
+
+
+@dataclass(frozen=True)
+class Problem:
+    lengths: Ints
+    costs: Ints
+    groups: Ints | None
+    ranks: int
+    cap: int  # the most tokens in a micro-batch
+    min_steps: int
+    step_multiple: int
+    equal_rows: bool
+
+    def owners(self, weights: Ints) -> Ints:
+        """Each row's rank, so that the ranks' weights are even."""
+        return partition_groups(weights, self.groups, self.ranks, equal=self.equal_rows)
+
+    def allowed(self, steps: int) -> int:
+        """The first number of steps from `steps` on that the caller accepts."""
+        return -(-max(steps, self.min_steps) // self.step_multiple) * self.step_multiple
 
 
 def fewest_steps(lengths: Ints, ranks: int, cap: int) -> int:
@@ -17,9 +39,10 @@ def fewest_steps(lengths: Ints, ranks: int, cap: int) -> int:
 class StepPacker:
     """Packs pools of rows. All rows are one pool that the ranks share, unless `owners` gives each a rank."""
 
-    def __init__(self, lengths: Ints, costs: Ints, owners: Ints | None, *, ranks: int, cap: int) -> None:
-        self.lengths, self.costs, self.ranks, self.cap = lengths, costs, ranks, cap
-        rows = descending(costs)
+    def __init__(self, problem: Problem, owners: Ints | None) -> None:
+        self.problem = problem
+        self.lengths, self.costs, self.cap = problem.lengths, problem.costs, problem.cap
+        rows, ranks = descending(self.costs), problem.ranks
         if owners is None:
             self.pools = [rows]
         else:
@@ -27,12 +50,9 @@ class StepPacker:
             self.pools = np.split(rows[ascending(owners[rows])], ends[:-1])
         self.width = ranks // len(self.pools)  # the ranks that share a pool
 
-    def assign(self, min_steps: int, multiple: int) -> tuple[Ints, int]:
+    def assign(self) -> tuple[Ints, int]:
         """Each row's micro-batch, as rank * steps + step, and the number of steps."""
-
-        def allowed(steps: int) -> int:
-            return -(-max(steps, min_steps) // multiple) * multiple
-
+        allowed = self.problem.allowed
         steps = allowed(max(fewest_steps(self.lengths[rows], self.width, self.cap) for rows in self.pools))
         packed = self._pack(steps)
         if packed is None:
@@ -63,7 +83,7 @@ class StepPacker:
         for rows in self.pools:
             leading = self.costs[rows[:: self.width][:steps]]
             floors[: len(leading)] = np.maximum(floors[: len(leading)], leading)
-        remaining = -(-int(self.costs.sum()) // self.ranks) - (np.cumsum(floors) - floors)
+        remaining = -(-int(self.costs.sum()) // self.problem.ranks) - (np.cumsum(floors) - floors)
         share = (-(-remaining // np.arange(steps, 0, -1))).min()
         return np.repeat(np.maximum(floors, share), self.width)
 

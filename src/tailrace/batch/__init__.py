@@ -6,7 +6,7 @@ Read in this order:
     indices   row numbers, lengths and offsets as int64 arrays
     tensors   taking and concatenating a tensor's rows, for every dtype
     ragged    `Ragged`
-    ids       a batch's ids; `sampled` has the checks of those that a rollout gives
+    ids       a batch's ids, and the checks of those that a rollout gives
     columns   each operation on one column, of any of the three kinds
     batch     `Batch`; `plans` has the bookkeeping of its `cut` and `restore`
     cells     cells and tensors as JSON values, for `formats` (bytes and JSON) and `parquet`

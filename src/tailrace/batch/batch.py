@@ -1,23 +1,20 @@
 """Named columns over rows that are known by id."""
 
-# ruff: noqa: SLF001 (the functions after the class are its internal interface, kept off its public one)
-
 import math
 import os
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
 from typing import Any, TypeVar, overload
 
 import numpy as np
 import torch
 
-from tailrace._checks import some, whole_number
+from tailrace._checks import instance_of, some, whole_number
 from tailrace.balance import Plan
-from tailrace.batch import columns, files, formats, plans, sampled
+from tailrace.batch import columns, files, formats, plans
 from tailrace.batch.cells import BytesLike
 from tailrace.batch.columns import Cell, Cells, Column, Info, Parts, as_column, same, share_offsets
-from tailrace.batch.ids import Ids
+from tailrace.batch.ids import Ids, check_groups
 from tailrace.batch.indices import Integers, as_ints, as_offsets, as_row, as_rows, is_one_index, offsets_of
 from tailrace.batch.ragged import Ragged, split_at, take_rows
 from tailrace.errors import InputError
@@ -124,12 +121,7 @@ class Batch:
 
     def equals(self, other: object) -> bool:
         """Whether ids, info and columns agree in type and value. Any NaN equals any other."""
-        return (
-            isinstance(other, Batch)
-            and self._ids == other._ids
-            and same(self._info, other._info)
-            and same(self._columns, other._columns)
-        )
+        return isinstance(other, Batch) and same(parts_of(self), parts_of(other))
 
     def __repr__(self) -> str:
         return columns.describe(parts_of(self))
@@ -194,7 +186,7 @@ class Batch:
             except InputError as error:
                 raise InputError(f"column {name!r}: {error}") from None
         if "group" in joined and len(parts) > 1:
-            sampled.check_groups(ids, joined["group"])
+            check_groups(ids, joined["group"])
         return Batch._new(share_offsets(joined), ids, info)
 
     # Plans
@@ -213,8 +205,7 @@ class Batch:
         parts = self._from_pieces(pieces, split_at(take_rows(self._ids.packed, rows), edges))
         if rank is not None:
             return parts
-        remaining = iter(parts)
-        return [list(islice(remaining, len(own))) for own in plan.indices]
+        return [parts[start : start + plan.steps] for start in range(0, len(parts), plan.steps)]
 
     @staticmethod
     def restore(
@@ -301,9 +292,8 @@ class Batch:
             if name in self and not same(self[name], column):
                 raise InputError(f"column {name!r} differs between the batches: drop or rename one")
         added = {name: column for name, column in other.items() if name not in self}
-        return self._new(
-            share_offsets(self._columns | added), self._ids, columns.merged_info([self.info, other.info])
-        )
+        info = columns.merged_info([self.info, other.info])
+        return self._new(share_offsets(self._columns | added), self._ids, info)
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Batch":
         """Move the tensor and Ragged columns. Cells stay as they are."""
@@ -361,9 +351,7 @@ def parts_of(batch: Batch) -> Parts:
 
 
 def need_batch(what: str, value: object) -> Batch:
-    if not isinstance(value, Batch):
-        raise InputError(f"{what} must be a Batch, not {reprlib.repr(value)}")
-    return value
+    return instance_of(what, value, Batch)
 
 
 def _as_dict(what: str, mapping: Mapping[str, _T] | None) -> dict[str, _T]:

@@ -45,15 +45,7 @@ _WRITTEN_AS_TEXT: dict[type, Callable[[str], Cell]] = {
 }
 _PARSERS = {f"${kind.__name__.lower()}": parse for kind, parse in _WRITTEN_AS_TEXT.items()}
 _ARRAY_DTYPE = re.compile(r"[<>|]([biufcSU]\d{1,9}|[mM]8(\[\w{1,9}\])?)")
-_READ_ERRORS = (
-    ValueError,
-    TypeError,
-    LookupError,
-    AttributeError,
-    ArithmeticError,
-    RuntimeError,
-    struct.error,
-)
+_ERRORS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, struct.error)
 _SIZES = range(2**48)
 _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
@@ -71,7 +63,7 @@ def reading(what: str) -> Iterator[None]:
     """Whatever damaged data makes a parser or a constructor raise is a FormatError."""
     try:
         yield
-    except _READ_ERRORS as error:
+    except _ERRORS as error:
         raise FormatError(f"cannot read {what}: {str(error)[:300]}") from error
 
 

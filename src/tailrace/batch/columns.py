@@ -151,9 +151,8 @@ def nbytes(columns: Sequence[Column]) -> int:
             continue
         seen.add(id(value))
         if isinstance(value, Ragged):
-            waiting += [
-                part for part in (value.values, value.offsets, sequence_lengths(value)) if part is not None
-            ]
+            inner = sequence_lengths(value)
+            waiting += [value.values, value.offsets] + ([] if inner is None else [inner])
         elif isinstance(value, Tensor | np.ndarray):
             total += value.nbytes
             if isinstance(value, np.ndarray) and value.dtype == object:

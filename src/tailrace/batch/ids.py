@@ -24,8 +24,8 @@ _MADE_UP_LENGTH = len(_MARK) + 20  # 100 random bits
 _MADE_UP = re.compile(rf"{_MARK}[0-9a-z]{{20}}(#[0-9]+)*")
 _HASHED_BYTES = 128
 # A rollout's ids: `s3-0` from `stream`, `g3-0` from `generate`, and `s3-0.1` for an episode's second chain.
-is_sampled = re.compile(r"[sg][0-9]+-[0-9]+([.#][0-9]+)*").fullmatch
-HINT = "Rollouts number their groups alike: give each its own range with Rollout(first_group=...)"
+_is_sampled = re.compile(r"[sg][0-9]+-[0-9]+([.#][0-9]+)*").fullmatch
+_HINT = "Rollouts number their groups alike: give each its own range with Rollout(first_group=...)"
 
 
 class Ids(Sequence[str]):
@@ -73,9 +73,8 @@ class Ids(Sequence[str]):
 
     @staticmethod
     def unchecked(data: bytearray, offsets: Ints) -> "Ids":
-        return Ids(
-            unchecked_ragged(from_raw(np.frombuffer(data, np.uint8), torch.uint8, [len(data)]), offsets)
-        )
+        values = from_raw(np.frombuffer(data, np.uint8), torch.uint8, [len(data)])
+        return Ids(unchecked_ragged(values, offsets))
 
     @property
     def anonymous(self) -> bool:
@@ -93,7 +92,7 @@ class Ids(Sequence[str]):
             ids = list(self)
             if len(set(ids)) < len(ids):
                 repeated = [id for id, count in Counter(ids).items() if count > 1]
-                hint = f". {HINT}" if any(map(is_sampled, repeated)) else ""
+                hint = f". {_HINT}" if any(map(_is_sampled, repeated)) else ""
                 raise InputError(f"ids must be unique, but these repeat: {some(repeated)}{hint}")
         return self
 
@@ -176,3 +175,29 @@ class Ids(Sequence[str]):
 
     def __reduce__(self) -> tuple[object, ...]:
         return Ids, (self.packed,)
+
+
+def sampling_calls(ids: Ids) -> str:
+    """For each row `s` (from `stream`), `g` (from `generate`) or a space. Empty if no row is a rollout's."""
+    if not set(b"sg") & _first_bytes(ids):
+        return ""
+    letters = "".join(id[0] if _is_sampled(id) else " " for id in ids)
+    return "" if letters.isspace() else letters
+
+
+def check_groups(ids: Ids, groups: Ragged | torch.Tensor | list[object]) -> None:
+    """Refuse a group that has rows of both `stream` and `generate`, which one rollout never makes."""
+    if not set(b"sg") <= _first_bytes(ids):
+        return
+    firsts: dict[str, str] = {}
+    for id, group in zip(ids, groups if isinstance(groups, list) else groups.tolist(), strict=True):
+        if _is_sampled(id) and (first := firsts.setdefault(repr(group), id))[0] != id[0]:
+            rows = f"rows {first!r} and {id!r}"
+            raise InputError(f"{rows} are of different rollouts, and would merge in group {group!r}. {_HINT}")
+
+
+def _first_bytes(ids: Ids) -> set[int]:
+    """The bytes that ids start with, found without making strings."""
+    data = ids.packed.values.numpy()
+    firsts = data.take(ids.packed.offsets[:-1], mode="clip") if len(data) else data
+    return set(np.flatnonzero(np.bincount(firsts)).tolist())

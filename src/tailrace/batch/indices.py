@@ -41,9 +41,7 @@ def as_rows(indices: object, count: int) -> Ints:
         if len(array) != count:
             raise InputError(f"a mask of {len(array)} entries cannot select from {count} rows")
         return np.flatnonzero(array)
-    rows = as_ints(
-        "indices", array if array.dtype.kind in "iu" else indices
-    )  # a message shows what was given
+    rows = as_ints("indices", array if array.dtype.kind in "iu" else indices)
     for extreme in (array.min(), array.max()) if len(rows) else ():
         as_row(extreme, count)
     rows[rows < 0] += count

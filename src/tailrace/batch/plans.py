@@ -6,7 +6,7 @@ from typing import cast
 
 import numpy as np
 
-from tailrace._checks import whole_number
+from tailrace._checks import instance_of, whole_number
 from tailrace.balance import Plan
 from tailrace.batch.indices import Ints
 from tailrace.errors import InputError
@@ -35,7 +35,7 @@ def by_step(outputs: Sequence[object], plan: Plan, rank: int | None) -> Iterator
     if rank is None and not isinstance(outputs, Iterable):
         raise InputError(f"outputs must hold a list for each rank, not {reprlib.repr(outputs)}")
     by_rank = list(outputs) if rank is None else [outputs]
-    wanted = [len(plan.indices[number]) for number in ranks]
+    wanted = [plan.steps] * len(ranks)
     found = [len(own) if isinstance(own, Sequence) else type(own).__name__ for own in by_rank]
     if found != wanted:
         raise InputError(f"outputs must hold a list for each rank, of {wanted} steps, not {found}")
@@ -45,10 +45,9 @@ def by_step(outputs: Sequence[object], plan: Plan, rank: int | None) -> Iterator
 
 
 def _ranks(plan: Plan, rank: int | None) -> Sequence[int]:
-    if not hasattr(plan, "indices") or not hasattr(plan, "order"):
-        raise InputError(f"plan must be what tailrace.plan returns, not {reprlib.repr(plan)}")
+    instance_of("plan", plan, Plan, "what tailrace.plan returns")
     if rank is None:
-        return range(len(plan.indices))
-    if whole_number("rank", rank, 0) >= len(plan.indices):
-        raise InputError(f"the plan has {len(plan.indices)} ranks, so there is no rank {rank}")
+        return range(plan.ranks)
+    if whole_number("rank", rank, 0) >= plan.ranks:
+        raise InputError(f"the plan has {plan.ranks} ranks, so there is no rank {rank}")
     return [rank]

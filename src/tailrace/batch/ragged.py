@@ -1,7 +1,5 @@
 """Rows of different lengths, held as one tensor and the offsets of the rows in it."""
 
-# ruff: noqa: SLF001 (the functions after the class are its internal interface, kept off its public one)
-
 import reprlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, pairwise
@@ -22,7 +20,6 @@ from tailrace.batch.indices import (
     as_rows,
     is_one_index,
     offsets_of,
-    spread,
 )
 from tailrace.batch.tensors import Dense
 from tailrace.errors import InputError
@@ -187,7 +184,10 @@ class Ragged:
         if any(len(part) != len(self) for part in others):
             raise InputError(f"joined Raggeds must have as many rows, not {[len(part) for part in parts]}")
         mixed = take_rows(stacked, np.arange(len(stacked)).reshape(len(parts), len(self)).T.ravel())
-        return _merge_rows(mixed, len(parts))
+        # Rows alternate between the parts now, so dropping the offsets between them joins them.
+        if (inner := mixed._inner) is not None:
+            inner = Ragged(inner.values, inner.offsets[:: len(parts)])
+        return self._new(mixed.values, mixed.offsets[:: len(parts)].copy(), inner)
 
     def sum(self) -> Tensor:
         """Each row's sum, with its gradient. Flags and integers give int64, and an empty row gives 0."""
@@ -230,13 +230,12 @@ class Ragged:
         lengths = self.lengths
         longest = int(lengths.max(initial=0))
         length = longest if length is None else whole_number("length", length, longest)
-        starts = np.arange(len(self)) * length + (length - lengths if side == "left" else 0)
+        mask = np.arange(length)[:: -1 if side == "left" else 1] < lengths[:, None]
         # One `take` fills the result: a real place points to its value, any other to a row of padding after them.
-        places = np.full(len(self) * length, len(self._values))
-        places[spread(starts, lengths)] = np.arange(len(self._values))
+        places = np.full(mask.size, len(self._values))
+        places[mask.ravel()] = np.arange(len(self._values))
         padded = tensors.take(tensors.concat([self._values, tensors.padding(self._values, value)]), places)
-        mask = torch.from_numpy(places < len(self._values)).to(self.device)
-        return padded.view(len(self), length, *padded.shape[1:]), mask.view(len(self), length)
+        return padded.view(*mask.shape, *padded.shape[1:]), torch.from_numpy(mask).to(self.device)
 
     def tolist(self) -> list[Any]:
         """The rows as Python lists."""
@@ -328,9 +327,3 @@ def summary(ragged: Ragged) -> str:
 
 def _pack(sequences: Sequence[Any], dtype: torch.dtype | None) -> Ragged:
     return Ragged.from_lengths(tensors.pack(sequences, dtype), [len(sequence) for sequence in sequences])
-
-
-def _merge_rows(ragged: Ragged, count: int) -> Ragged:
-    """Every `count` consecutive rows as one."""
-    inner = None if ragged._inner is None else _merge_rows(ragged._inner, count)
-    return Ragged._new(ragged.values, ragged.offsets[::count].copy(), inner)

@@ -18,6 +18,7 @@ PREFIX = "tailrace."  # starts every key that an adapter adds
 ID = PREFIX + "id"
 SEQUENCES = PREFIX + "sequences."  # before a column's name: the lengths of each row's sequences
 
+Seqlens = Sequence[Sequence[int]]
 KnownOffsets = dict[tuple[bytes, torch.device], Tensor]
 
 
@@ -44,13 +45,14 @@ def as_ids(ids: Iterable[str] | None, rows: int) -> Ids:
     return Ids.of(dict.fromkeys(listed)).take(numbered(listed))
 
 
-def sequence_lengths(ragged: Ragged) -> list[list[int]]:
+def to_seqlens(ragged: Ragged) -> list[list[int]]:
+    """The lengths of each row's sequences."""
     if (counts := ragged.counts) is None:
         return [[length] for length in ragged.lengths.tolist()]
     return Ragged.from_lengths(ragged.sequences.lengths, counts).tolist()
 
 
-def from_sequence_lengths(values: Tensor, lengths: Sequence[Sequence[int]]) -> Ragged:
+def from_seqlens(values: Tensor, lengths: Seqlens) -> Ragged:
     sequences = Ragged.from_lengths(values, [length for row in lengths for length in row])
     return Ragged.from_lengths(sequences, [len(row) for row in lengths])
 

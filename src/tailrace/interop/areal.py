@@ -3,8 +3,6 @@
 A sample has AReaL's plain fields. Every operation that moves rows reads them as a batch and writes them back.
 """
 
-# ruff: noqa: SLF001 (samples use the private methods of other samples)
-
 import operator
 import reprlib
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -23,15 +21,14 @@ from tailrace._checks import whole_number
 from tailrace.balance import plan
 from tailrace.batch import Batch, Ragged
 from tailrace.batch.cells import Json, as_dtype
-from tailrace.batch.columns import Cell
+from tailrace.batch.columns import Cell, Info
 from tailrace.batch.indices import Integers, Ints, as_ints
 from tailrace.errors import InputError
-from tailrace.interop._foreign import from_sequence_lengths, sequence_lengths
+from tailrace.interop._foreign import Seqlens, from_seqlens, to_seqlens
 
 __all__ = ["MicroBatchSpec", "SequenceSample", "SequenceSplitSpec", "flat2d"]
 
 _T = TypeVar("_T")
-_Seqlens = dict[str, list[list[int]]]
 
 # The keys whose lengths `from_default` knows: a value for each sequence, token or predicted token.
 _PER_SEQUENCE = "base_scores greedy_rewards greedy_seq_no_eos_mask loss_mask rewards seq_no_eos_mask task_ids"
@@ -143,14 +140,11 @@ class SequenceSample:
             raise InputError(f"from_default needs one length for each row, not {reprlib.repr(seqlens)}")
         lengths = {}
         for key in data:
-            if key in _PER_SEQUENCE.split():
-                lengths[key] = [[1] for _ in rows]
-            elif key in _PER_TOKEN.split() or key in _PER_PREDICTION.split():
-                fewer = key in _PER_PREDICTION.split()
-                lengths[key] = [[length - fewer] for (length,) in rows]
-            else:
+            if key not in f"{_PER_SEQUENCE} {_PER_TOKEN} {_PER_PREDICTION}".split():
                 raise InputError(f"from_default does not know the lengths of {key!r}: use SequenceSample()")
-        return cls._of(ids, lengths, data, metadata or {})
+            single, fewer = key in _PER_SEQUENCE.split(), key in _PER_PREDICTION.split()
+            lengths[key] = [[1 if single else length - fewer] for (length,) in rows]
+        return cls._of(ids, lengths, data, dict(metadata or {}))
 
     @classmethod
     def from_batch(cls, batch: Batch) -> "SequenceSample":
@@ -160,7 +154,7 @@ class SequenceSample:
             for name, column in batch.items()
             if not isinstance(column, list)
         }
-        lengths = {name: sequence_lengths(column) for name, column in ragged.items()}
+        lengths = {name: to_seqlens(column) for name, column in ragged.items()}
         data = {name: column.values for name, column in ragged.items()}
         return cls._of(batch.ids, lengths, data, dict(batch.drop(*ragged).items()))
 
@@ -217,10 +211,7 @@ class SequenceSample:
 
     @staticmethod
     def reorder_output(
-        x: Tensor,
-        expected_seqlens: Sequence[Sequence[int]],
-        forward_indices: Integers,
-        backward_indices: Integers,
+        x: Tensor, expected_seqlens: Seqlens, forward_indices: Integers, backward_indices: Integers
     ) -> Tensor:
         """The packed outputs of `split`'s micro-batches in the original order, which the lengths are in."""
         lengths = np.array([sum(row) for row in _lengths("the output", expected_seqlens)], np.int64)
@@ -291,11 +282,11 @@ class SequenceSample:
 
     @classmethod
     def _of(
-        cls, ids: Any, seqlens: _Seqlens, data: Mapping[str, Tensor | None], metadata: Mapping[str, Cell]
+        cls, ids: Any, seqlens: dict[str, list[list[int]]], data: Mapping[str, Tensor | None], metadata: Info
     ) -> "SequenceSample":
         shapes = {key: None if values is None else tuple(values.shape[1:]) for key, values in data.items()}
         dtypes = {key: None if values is None else values.dtype for key, values in data.items()}
-        return cls(set(data), shapes, dtypes, ids, seqlens, dict(data), dict(metadata))
+        return cls(set(data), shapes, dtypes, ids, seqlens, dict(data), metadata)
 
     def _values(self, key: str) -> Tensor | None:
         return None if self.data is None else self.data[key]
@@ -307,7 +298,7 @@ class SequenceSample:
             if values is None:  # values of no width let the lengths move like any others
                 values = torch.empty(max(sum(map(sum, self.seqlens[key])), 0), 0)
             try:
-                columns[key] = from_sequence_lengths(values, self.seqlens[key])
+                columns[key] = from_seqlens(values, self.seqlens[key])
             except InputError as error:
                 raise InputError(f"key {key!r}: {error}") from None
         return Batch(columns | {_METADATA + key: cells for key, cells in self.metadata.items()}, ids=self.ids)
@@ -325,7 +316,7 @@ class SequenceSample:
         """This sample's keys over the rows of `batch`, which came from `_batch`."""
         sample = self.select(self.keys)
         sample.ids = list(batch.ids)
-        sample.seqlens = {key: sequence_lengths(batch[key]) for key in self.keys}
+        sample.seqlens = {key: to_seqlens(batch[key]) for key in self.keys}
         sample.metadata = _editable({key: batch[_METADATA + key] for key in self.metadata})
         if self.data is not None:
             sample.data = {key: None if old is None else batch[key].values for key, old in self.data.items()}

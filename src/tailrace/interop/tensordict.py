@@ -42,7 +42,7 @@ def to_tensordict(batch: Batch) -> "TensorDict":
         if isinstance(column, Ragged):
             entries[name] = _foreign.to_jagged(column, batch.info.get(_DIM + name, 1), offsets)
             if column.counts is not None:
-                stack(SEQUENCES + name, _foreign.sequence_lengths(column))
+                stack(SEQUENCES + name, _foreign.to_seqlens(column))
         elif isinstance(column, list):
             stack(name, column)
         else:
@@ -79,5 +79,5 @@ def from_tensordict(tensordict: "TensorDict") -> Batch:
     own = {name: columns.pop(name) for name in list(columns) if name.startswith(PREFIX)}
     for name, column in columns.items():
         if isinstance(column, Ragged) and SEQUENCES + name in own:
-            columns[name] = _foreign.from_sequence_lengths(column.values, own[SEQUENCES + name])
+            columns[name] = _foreign.from_seqlens(column.values, own[SEQUENCES + name])
     return Batch(columns, ids=_foreign.as_ids(own.get(ID), tensordict.batch_size[0]), info=info)

@@ -16,10 +16,10 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from tailrace._checks import instance_of, one_of, require_ray, some, whole_number
-from tailrace.batch import Batch, Ragged, sampled
+from tailrace.batch import Batch, Ragged
 from tailrace.batch.batch import need_batch, unchecked_batch
 from tailrace.batch.columns import Column, counted_columns
-from tailrace.batch.ids import Ids
+from tailrace.batch.ids import Ids, sampling_calls
 from tailrace.errors import InputError, StoreError
 from tailrace.store import checkpoint, chunks, local
 from tailrace.store import messages as m
@@ -288,7 +288,7 @@ def _groups(batch: Batch) -> list[m.Group] | None:
 
 def _sampled(batch: Batch) -> m.Sampled | None:
     names = [name for name in (m.PROMPT, m.RESPONSE) if name in batch]
-    if not ((names or m.GROUP in batch) and (calls := sampled.calls(batch.ids))):
+    if not ((names or m.GROUP in batch) and (calls := sampling_calls(batch.ids))):
         return None
     return m.Sampled(calls, {name: _checksums(batch[name]) for name in names}, batch.ids.lineage())
 

@@ -1,6 +1,6 @@
 """verl's DataProto, its partitioner and its workers.
 
-Read `padding` (verl's layout), `dataproto` (the conversions), `results` (a worker's output), then `workers`.
+Read `padding` (verl's layout), `dataproto` (the conversions), then `workers`.
 """
 
 from tailrace.interop.verl.dataproto import from_dataproto, get_seqlen_balanced_partitions, to_dataproto

@@ -93,7 +93,7 @@ def to_dataproto(
             if name == "response_mask" and layout is None and column.dtype == torch.bool:
                 kind, column = "bool", column.to(torch.int64)
             if column.counts is not None:
-                arrays[SEQUENCES + key] = _objects(_foreign.sequence_lengths(column))
+                arrays[SEQUENCES + key] = _objects(_foreign.to_seqlens(column))
             if isinstance(layout, int):
                 column = _foreign.to_jagged(column, layout, offsets)
             else:
@@ -105,10 +105,7 @@ def to_dataproto(
         tensors[key], meta[SOURCE + key] = column, (name, kind)
     for key, value in _derived(dict(batch.items()), tensors).items():
         if key not in tensors and key not in arrays:
-            if isinstance(value, Tensor):
-                tensors[key] = value
-            else:
-                arrays[key] = value
+            (tensors if isinstance(value, Tensor) else arrays)[key] = value
     container = td.TensorDict(tensors, batch_size=[len(batch)]) if tensors or _KEYLESS in meta else None
     return verl.DataProto(container, arrays, meta)
 
@@ -192,7 +189,7 @@ class _Reader:
         if kind is None:
             self._note(name, key, place)
         if SEQUENCES + key in self.arrays:
-            column = _foreign.from_sequence_lengths(column.values, self.arrays[SEQUENCES + key])
+            column = _foreign.from_seqlens(column.values, self.arrays[SEQUENCES + key])
         self.columns[name] = column.to(torch.bool) if kind == "bool" else column
         if padding is not None:
             self.columns[name + _PADDING] = padding
@@ -265,7 +262,7 @@ def _extent(batch: Batch, what: str, width: int | None) -> tuple[int, Ints | Non
     return width, lengths
 
 
-def _derived(columns: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Tensor | np.ndarray]:
+def _derived(columns: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     """What verl's trainer reads beside a rollout's own columns, as far as those determine it."""
     derived: dict[str, Tensor | np.ndarray] = {}
     padded = {

@@ -76,7 +76,7 @@ def pad(ragged: Ragged, mask: Tensor, fill: int, padding: object) -> Tensor:
     if (
         isinstance(padding, Ragged)
         and (padding.dtype, padding.values.shape[1:]) == (ragged.dtype, ragged.values.shape[1:])
-        and np.array_equal(padding.lengths + ragged.lengths, np.full(len(ragged), mask.shape[1]))
+        and (padding.lengths + ragged.lengths == mask.shape[1]).all()
     ):
         _put(padded, ~mask, padding.values)
     _put(padded, mask, ragged.values)

@@ -5,17 +5,20 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import torch
+
 from tailrace._checks import instance_of, one_of
 from tailrace.batch import Batch
 from tailrace.batch.columns import column_names
 from tailrace.errors import InputError
-from tailrace.interop._foreign import ID, require
+from tailrace.interop._foreign import ID, as_ids, require
 from tailrace.interop.tensordict import from_tensordict, to_tensordict
-from tailrace.interop.verl.dataproto import to_dataproto, unpadded
-from tailrace.interop.verl.results import InputPadding
+from tailrace.interop.verl.dataproto import SOURCE, SPAN, to_dataproto, unpadded
 from tailrace.store import BatchMeta
 from tailrace.workers.conversion import Arguments, Function, Reader, around, fetched, owner, stored
 from tailrace.workers.dispatch import SPLITTING, Dispatch, Shard, joined
+from tailrace.workers.rows import aligned
 
 if TYPE_CHECKING:
     from verl import DataProto
@@ -74,7 +77,7 @@ def through_store(
     """
     names = None if columns is None else column_names("columns", columns)
     widths = {"prompt_length": prompt_length, "response_length": response_length}
-    options = {"pad_token_id": pad_token_id, **widths}
+    options: dict[str, Any] = {"pad_token_id": pad_token_id, **widths}
     export: Function = functools.partial(to_dataproto, **options)
     if one_of("container", container, ("DataProto", "TensorDict")) == "TensorDict":
         if given := [key for key, value in options.items() if value is not None]:
@@ -82,9 +85,7 @@ def through_store(
         export = to_tensordict
 
     def enter(arguments: Arguments) -> tuple[Arguments, Function]:
-        dispatched = next(
-            iter(arguments.find(_ShardArgument)), None
-        )  # None in a call that `dispatch_mode` did not split
+        dispatched = next(iter(arguments.find(_ShardArgument)), None)  # None without `dispatch_mode`
         arguments = arguments.map(_ShardArgument, lambda given: given.meta)
         metas, paddings = arguments.find(BatchMeta), []
         readers: dict[BatchMeta, Reader] = {}
@@ -92,7 +93,7 @@ def through_store(
         def convert(batch: Batch) -> object:
             data = export(batch)
             if container == "DataProto":
-                paddings.append(InputPadding(data))
+                paddings.append(_InputPadding(data))
             return data
 
         def leave(result: object) -> object:
@@ -153,10 +154,8 @@ def _dispatch(
         parts[number].map(BatchMeta, functools.partial(_ShardArgument, shard=shards[number] if own else None))
         for number, own in zip(numbers, collected, strict=True)
     ]
-    return (
-        [[rank.args[at] for rank in ranks] for at in range(len(args))],
-        {key: [rank.kwargs[key] for rank in ranks] for key in kwargs},
-    )
+    positional = [[rank.args[at] for rank in ranks] for at in range(len(args))]
+    return positional, {key: [rank.kwargs[key] for rank in ranks] for key in kwargs}
 
 
 def _collect(mesh_name: str | None, group: "WorkerGroup", outputs: list[Any]) -> object:
@@ -184,14 +183,55 @@ def _verl_dispatch_mode(mesh_name: str | None) -> Any:
     return verl.make_nd_compute_dataproto_dispatch_fn(mesh_name)
 
 
-def _as_batch(result: "DataProto", paddings: list[InputPadding]) -> Batch | None:
+class _InputPadding:
+    """How an argument was padded, which its result may not show. It is noted first, since workers pop their input."""
+
+    def __init__(self, proto: "DataProto") -> None:
+        tensors = {} if proto.batch is None else dict(proto.batch.items())
+        self.ids = Batch(ids=proto.non_tensor_batch[ID]).ids
+        self._frame = {
+            key: tensors[key] for key in ("attention_mask", "prompts", "responses") if key in tensors
+        }
+        self._shapes = {key: tensor.shape[1:2] for key, tensor in tensors.items() if not tensor.is_nested}
+        self._spans = {key: proto.non_tensor_batch.get(SPAN + key) for key in self._shapes}
+        self._sources = {key: proto.meta_info.get(SOURCE + key) for key in self._shapes}
+
+    def read(self, result: "DataProto") -> Batch:
+        """The result without padding. Where it lacks the mask or the spans, the argument lends its own."""
+        own = {} if result.batch is None else dict(result.batch.items())
+        arrays, meta = dict(result.non_tensor_batch), dict(result.meta_info)
+        ids = as_ids(arrays.get(ID), len(result))
+        rows = aligned(Batch({"row": np.arange(len(ids))}, ids=ids), self.ids)["row"].argsort().numpy()
+        borrowed = {} if "attention_mask" in own else {k: v for k, v in self._frame.items() if k not in own}
+        tensors = own | {key: tensor[torch.from_numpy(rows)] for key, tensor in borrowed.items()}
+        for key, tensor in tensors.items():
+            if tensor.is_nested:
+                continue
+            like = key if self._shapes.get(key) == tensor.shape[1:2] else None
+            if like and self._sources[key]:
+                meta.setdefault(SOURCE + key, self._sources[key])
+            if not like and "attention_mask" not in tensors:
+                like = self._input_of_width(tensor.shape[1:2])
+            if like and self._spans[like] is not None:
+                arrays.setdefault(SPAN + key, self._spans[like][rows])
+        container = require("tensordict").TensorDict(tensors, batch_size=[len(ids)]) if tensors else None
+        batch = unpadded(require("verl").DataProto(container, arrays, meta))
+        return batch.drop(*(source[0] for key in borrowed if (source := self._sources[key])))
+
+    def _input_of_width(self, width: torch.Size) -> str | None:
+        """Without a mask, a tensor is padded like the inputs of its width, if those agree."""
+        keys = [key for key, spans in self._spans.items() if spans is not None and self._shapes[key] == width]
+        agree = all(np.array_equal(self._spans[key], self._spans[keys[0]]) for key in keys)
+        return keys[0] if keys and agree else None
+
+
+def _as_batch(result: "DataProto", paddings: list[_InputPadding]) -> Batch | None:
     """None for a result without rows."""
     if not paddings:
         has_rows = isinstance(result, require("tensordict").TensorDictBase) and result.batch_dims
         return from_tensordict(result) if has_rows else None
-    if not isinstance(result, require("verl").DataProto):
-        return None
-    if result.batch is None and not result.non_tensor_batch:
+    is_proto = isinstance(result, require("verl").DataProto)
+    if not is_proto or (result.batch is None and not result.non_tensor_batch):
         return None
     ids = set(result.non_tensor_batch.get(ID, ()))
     return next((one for one in paddings if not ids.isdisjoint(one.ids)), paddings[0]).read(result)
