@@ -31,16 +31,14 @@ def partition(costs: Ints, count: int, *, equal: bool = False) -> Ints:
     ones, levels = np.ones(rows, np.int64), np.zeros(count, np.int64)
     rooms = (rows + np.arange(count)) // count if equal else np.full(count, rows)
 
-    def heaviest(parts: Ints) -> int:
-        return int(totals(costs, parts, count).max())
-
     def improved(parts: Ints) -> Ints:
         held = np.bincount(parts, minlength=count) if equal else rooms
         return exchange(parts, costs, levels, ones, held, goal=goal)
 
     best = improved(lightest_first(costs, levels, ones, rooms))
-    if heaviest(best) > goal:
-        best = min(best, improved(differencing(costs, count, equal=equal)), key=heaviest)
+    if (heaviest := totals(costs, best, count).max()) > goal:
+        other = improved(differencing(costs, count, equal=equal))
+        best = other if totals(costs, other, count).max() < heaviest else best
     parts = np.empty_like(best)
     parts[by_cost] = best
     return parts

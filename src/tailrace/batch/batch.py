@@ -203,9 +203,8 @@ class Batch:
         rows, edges = plans.rows(steps), offsets_of(np.array([len(step) for step in steps]))
         pieces = {name: columns.cut(column, rows, edges) for name, column in self.items()}
         parts = self._from_pieces(pieces, split_at(take_rows(self._ids.packed, rows), edges))
-        if rank is not None:
-            return parts
-        return [parts[start : start + plan.steps] for start in range(0, len(parts), plan.steps)]
+        by_rank = [parts[start : start + plan.steps] for start in range(0, len(parts), plan.steps)]
+        return by_rank if rank is None else parts
 
     @staticmethod
     def restore(

@@ -73,12 +73,12 @@ class Ragged:
     def from_list(rows: Iterable[Sequence[object] | Dense], *, dtype: torch.dtype | None = None) -> "Ragged":
         """Pack rows that are each a tensor, an array or a list of numbers, or each a list of those."""
         rows = list(rows)
-        if not any(isinstance(row, list | tuple) and row and tensors.is_sequence(row[0]) for row in rows):
-            return _pack(rows, dtype)
-        if not all(isinstance(row, list | tuple) for row in rows):
+        nested = any(isinstance(row, list | tuple) and row and tensors.is_sequence(row[0]) for row in rows)
+        if nested and not all(isinstance(row, list | tuple) for row in rows):
             raise InputError("either every row is a list of sequences, or none is")
-        sequences = _pack(list(chain.from_iterable(rows)), dtype)
-        return Ragged.from_lengths(sequences, [len(row) for row in rows])
+        sequences: list[Any] = list(chain.from_iterable(rows)) if nested else rows
+        flat = Ragged.from_lengths(tensors.pack(sequences, dtype), [len(sequence) for sequence in sequences])
+        return Ragged.from_lengths(flat, [len(row) for row in rows]) if nested else flat
 
     @staticmethod
     def from_padded(padded: Dense, mask: Dense) -> "Ragged":
@@ -323,7 +323,3 @@ def summary(ragged: Ragged) -> str:
     if len(lengths := ragged.lengths):
         text += f", lengths {lengths.min():,} to {lengths.max():,} (mean {lengths.mean():,.1f})"
     return text
-
-
-def _pack(sequences: Sequence[Any], dtype: torch.dtype | None) -> Ragged:
-    return Ragged.from_lengths(tensors.pack(sequences, dtype), [len(sequence) for sequence in sequences])

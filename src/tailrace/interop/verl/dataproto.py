@@ -184,9 +184,8 @@ class _Reader:
             return
         if kind is None:
             name = next((ours for ours, theirs in _KEYS.items() if theirs == key), key)
-        if name in self.tensors or name in self.arrays:
-            name = key
-        if kind is None:
+        name = key if name in self.tensors or name in self.arrays else name
+        if kind is None:  # verl made this tensor, so `to_dataproto` must be told its key and layout
             self._note(name, key, place)
         if SEQUENCES + key in self.arrays:
             column = _foreign.from_seqlens(column.values, self.arrays[SEQUENCES + key])

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from tailrace._checks import instance_of, one_of
 from tailrace.batch import Batch
@@ -189,9 +188,8 @@ class _InputPadding:
     def __init__(self, proto: "DataProto") -> None:
         tensors = {} if proto.batch is None else dict(proto.batch.items())
         self.ids = Batch(ids=proto.non_tensor_batch[ID]).ids
-        self._frame = {
-            key: tensors[key] for key in ("attention_mask", "prompts", "responses") if key in tensors
-        }
+        frame = ("attention_mask", "prompts", "responses")  # what `Frame.of` reads
+        self._frame = {key: tensors[key] for key in frame if key in tensors}
         self._shapes = {key: tensor.shape[1:2] for key, tensor in tensors.items() if not tensor.is_nested}
         self._spans = {key: proto.non_tensor_batch.get(SPAN + key) for key in self._shapes}
         self._sources = {key: proto.meta_info.get(SOURCE + key) for key in self._shapes}
@@ -203,7 +201,7 @@ class _InputPadding:
         ids = as_ids(arrays.get(ID), len(result))
         rows = aligned(Batch({"row": np.arange(len(ids))}, ids=ids), self.ids)["row"].argsort().numpy()
         borrowed = {} if "attention_mask" in own else {k: v for k, v in self._frame.items() if k not in own}
-        tensors = own | {key: tensor[torch.from_numpy(rows)] for key, tensor in borrowed.items()}
+        tensors = own | {key: tensor[rows] for key, tensor in borrowed.items()}
         for key, tensor in tensors.items():
             if tensor.is_nested:
                 continue
@@ -218,7 +216,7 @@ class _InputPadding:
         batch = unpadded(require("verl").DataProto(container, arrays, meta))
         return batch.drop(*(source[0] for key in borrowed if (source := self._sources[key])))
 
-    def _input_of_width(self, width: torch.Size) -> str | None:
+    def _input_of_width(self, width: tuple[int, ...]) -> str | None:
         """Without a mask, a tensor is padded like the inputs of its width, if those agree."""
         keys = [key for key, spans in self._spans.items() if spans is not None and self._shapes[key] == width]
         agree = all(np.array_equal(self._spans[key], self._spans[keys[0]]) for key in keys)
