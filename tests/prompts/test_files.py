@@ -224,7 +224,6 @@ def test_cells_may_be_missing_or_differ_in_type(read):
         ("p.csv", "text,kind\na,question\n", "text,kind.*--prompt-column", {"prompt_column": "text"}),
         ("p.csv", "Input,\nquestion,x\na,1\n", "line 2.*cells|second header", {"prompt_column": "question"}),
         ("p.csv", "prompt,Prompt\na,b\n", "any of.*--prompt-column", {"prompt_column": "prompt"}),
-        ("p.json", '[{"instruction": "a", "input": "b"}]', "any of", {"prompt_column": "instruction"}),
         ("p.csv", "a\n", "no header.*--layout text", {"layout": "text"}),
         ("p.dat", "a\n", "--layout", {"layout": "text"}),
         ("p.csv", b"prompt,x\na,caf\xe9", "line 2: not UTF-8.*--encoding", {"encoding": "cp1252"}),

@@ -187,7 +187,7 @@ def test_messages_reach_the_turn_as_a_template_knows_them(turns):
 def test_tool_choice_none_returns_no_calls(turns):
     turns.message = CALLING
     (choice,) = turns.ask({"messages": HELLO, "tools": [TOOL], "tool_choice": "none"})[1]["choices"]
-    assert turns.asked[0]["tools"] is None
+    assert turns.asked[0]["tools"] == []  # with None, the prompt's own would be offered
     assert choice["finish_reason"] == "stop" and "tool_calls" not in choice["message"]
 
 

@@ -3,18 +3,21 @@
 import json
 import re
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from tailrace.cli import terminal
 from tailrace.errors import InputError
-from tailrace.prompts.cells import prompt_of
+from tailrace.prompts.columns import Prompt
+from tailrace.prompts.messages import Content, is_chat
 from tailrace.prompts.reader import Prompts, open_table
+from tailrace.prompts.template import Tokenizer
 from tailrace.prompts.tokenizing import Encoder
 
 SHOWN, CHECKED = 5, 500  # rows
 WIDTH = 300  # characters of a cell
+FIRST_WIDTH, FIRST_LINES = 1200, 30  # of the first prompt; a longer one loses its middle
 
 
 def with_line_breaks(text: str | None) -> str | None:
@@ -55,8 +58,9 @@ def prompts(
 ) -> None:
     """Show how a prompt file is read: its layout, its rows and the first prompts."""
     table, column = open_table(sources, prompt_column, layout, encoding, prompt_format)
-    rows = list(Prompts(column, table, range(table.size)[:CHECKED], Encoder(system=system)))[:SHOWN]
-    first = [prompt_of(cells, column) for cells in rows]
+    encoder = Encoder(system=system)
+    rows = list(Prompts(column, table, range(table.size)[:CHECKED], encoder))[:SHOWN]
+    first = [_content(table.read(row)[1], encoder) for row in range(len(rows))]
     if as_json:
         about = {
             "rows": table.size,
@@ -71,8 +75,8 @@ def prompts(
     print(terminal.plain(f"{table.name}: {table.layout}, {table.size:,} rows, prompts in column {column!r}"))
     for row, (prompt, cells) in enumerate(zip(first, rows, strict=True)):
         print(f"\n{terminal.plain(table.place(row))}")
-        if isinstance(prompt[0], dict):
-            _show([(message["role"], message["content"]) for message in prompt])  # type: ignore[index]
+        if is_chat(prompt):
+            _show([(message["role"], message["content"]) for message in prompt])
         else:
             _show([("text" if isinstance(prompt, str) else "token ids", prompt)])
         _show([(f"[{name}]", cell) for name, cell in cells.items() if name not in (column, "prompt_ids")])
@@ -89,14 +93,31 @@ def parse_template_kwargs(text: str | None) -> dict[str, object] | None:
     return kwargs
 
 
-def show_first(rows: Prompts, tokenizer: Any) -> None:
-    """The first prompt as the model will see it, on standard error."""
-    if first := next(iter(rows[:CHECKED]), None):
-        text = tokenizer.decode(first["prompt_ids"], skip_special_tokens=False)
-        print(f"The first prompt: {terminal.plain(text)}", file=sys.stderr)
+def show_first(rows: Prompts, tokenizer: Tokenizer) -> None:
+    """The first prompt as the model will see it, on standard error, which leaves `--json` clean."""
+    if not (first := next(iter(rows[:CHECKED]), None)):
+        return
+    text = tokenizer.decode(first["prompt_ids"], skip_special_tokens=False)
+    head = "\n".join(text[: FIRST_WIDTH // 2].split("\n")[: FIRST_LINES // 2])
+    tail = "\n".join(text[-FIRST_WIDTH // 2 :].split("\n")[-FIRST_LINES // 2 :])
+    if (left_out := len(text) - len(head) - len(tail)) > 0:
+        text = f"{head}\n[... {left_out:,} characters ...]\n{tail}"
+    print(f"The first prompt, as the model sees it ({len(first['prompt_ids']):,} tokens):", file=sys.stderr)
+    for line in text.split("\n"):  # not `terminal.plain`, which would hide the spacing
+        print(
+            "  |",
+            "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line),
+            file=sys.stderr,
+        )
 
 
-def _show(cells: list[tuple[str, Any]]) -> None:
+def _content(prompt: Prompt, encoder: Encoder) -> Content:
+    """As messages if there is a system message to show, and else as the file has it."""
+    chat = encoder.as_chat(prompt) if prompt.system or encoder.system else None
+    return chat.messages if chat else prompt.content
+
+
+def _show(cells: list[tuple[str, object]]) -> None:
     for name, cell in cells:
         text = repr(cell)
         print(f"  {terminal.plain(name)}: {text[:WIDTH]}{'...' * (len(text) > WIDTH)}")

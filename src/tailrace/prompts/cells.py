@@ -1,118 +1,96 @@
-"""What a row's cells hold: the prompt, checked, and the rest as values that a run can write."""
+"""Single cells: as values that a run can write, as the data that their text spells, and as text for a model."""
 
 import ast
 import datetime
 import json
 import re
-from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
+from tailrace._prompt_rows import Cell
 from tailrace.errors import InputError
-from tailrace.prompts.text import SURROGATE, column_key
+from tailrace.prompts.text import SURROGATE
 
 MAX_DEPTH = 50  # below that of a batch's formats
 MAX_TEXT = 16 << 20  # characters in a message; a tokenizer takes gigabytes for more
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH}"
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*\\?["']""")
-_MEDIA_COLUMN = re.compile(r"(image|video|audio)(s|_urls?|_paths?|_data)?")
+MEDIA_NAME = re.compile(r"(image|video|audio)(s|_urls?|_paths?|_data)?")
 _MEDIA_FILE = re.compile(r"^(data|https?):|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac)\b|^\S{500}", re.I)
+_STRING = r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?"""
+_NUMPY_ITEM = re.compile(rf"({_STRING}|\}})(\s+(?=['\"{{]))?")
 
 
-def writable(cell: Any, depth: int = 0) -> Any:
-    """The same value. Arrow gives times in nanoseconds as pandas objects, which no format holds."""
+def writable(cell: Cell, depth: int = 0) -> Cell:
+    """A copy of the value. Arrow gives times in nanoseconds as pandas objects, which no format holds."""
     if depth > MAX_DEPTH:
         raise InputError(TOO_DEEP)
     kind = type(cell)
+    if kind is str:
+        return cell
     if kind is dict:
         return {key: writable(item, depth + 1) for key, item in cell.items()}
     if kind is list or kind is tuple:
         return kind(item if type(item) is int else writable(item, depth + 1) for item in cell)
     if isinstance(cell, datetime.datetime | datetime.timedelta) and hasattr(cell, "to_numpy"):
-        pandas: Any = cell
+        pandas: Cell = cell
         if isinstance(cell, datetime.timedelta):
             return pandas.to_numpy() if pandas.nanoseconds else pandas.to_pytimedelta()
         return pandas.to_numpy() if pandas.nanosecond else pandas.to_pydatetime()
     return cell
 
 
-def prompt_of(cells: Mapping[str, Any], column: str) -> str | list[Any]:
-    """Text, chat messages or token ids."""
-    for name, cell in cells.items():
-        if name != column and _MEDIA_COLUMN.fullmatch(name.lower()) and _is_media(cell):
-            raise _media(f"column {name!r}")
-    cell = cells[column]
-    if isinstance(cell, str):
-        cell = _unquoted(cell, column)
-    cell = _listed(cell)
-    if isinstance(cell, dict) and "role" in cell:
-        cell = [cell]
-    if not isinstance(cell, str | list | None):
-        raise InputError(f"a prompt must be text, chat messages or token ids, not {cell!r:.60}")
-    if not cell or (isinstance(cell, str) and cell.isspace()):
-        raise InputError("the prompt is empty")
-    if isinstance(cell, str):
-        return _text(cell)
-    if all(type(token) is int for token in cell):
-        return cell
-    messages = [_message(message) for message in cell]
-    # A last assistant message is the answer, which the model must not see.
-    if messages[-1]["role"] == "assistant":
-        messages.pop()
-    if not any(message["content"].strip() for message in messages):
-        raise InputError("the prompt is empty" if messages else "the chat holds only an answer")
-    return messages
-
-
-def _unquoted(cell: str, column: str) -> Any:
-    """Messages or token ids that were saved as text: as JSON, or as Python and numpy print them."""
-    if column_key(column).endswith("_ids"):
-        if not re.fullmatch(r"\[?[\d,\s]*\]?", cell.strip(), re.ASCII):
-            raise InputError(f"token ids must be whole numbers, not {cell!r:.60}")
-        return [int(token) for token in re.findall(r"\d{1,18}", cell)]
-    if not (_MESSAGES.match(cell) and re.search(r"""["'](role|from)\\?["']\s*:""", _text(cell))):
-        return cell
-    for parse in (json.loads, lambda text: ast.literal_eval(_with_commas(text.strip()))):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return writable(parse(cell))
-    raise InputError(f"this looks like chat messages, but is not whole JSON: {cell!r:.60}")
-
-
-def _with_commas(text: str) -> str:
-    """numpy prints none between the items of an array. Strings are matched only to pass over them."""
-    pattern = r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|\}\s+(?=\{)"""
-    return re.sub(pattern, lambda found: found[1] or "}, ", text)
-
-
-def _message(given: Any) -> dict[str, Any]:
-    # Parquet gives each message the keys of all, as nulls, and templates ask whether a key is there.
-    message = {key: item for key, item in given.items() if item is not None} if type(given) is dict else {}
-    if not (isinstance(message.get("role"), str) and message.keys() & {"content", "tool_calls"}):
-        raise InputError(f"a chat message needs `role` and `content`, not {given!r:.60}")
-    if key := next((key for key in message if _MEDIA_COLUMN.fullmatch(str(key)) and message[key]), None):
-        raise _media(f"a message's {key!r}")
-    content = _listed(message.get("content", ""))
-    if isinstance(content, list):
-        for part in content:
-            if isinstance(part, dict) and not str(part.get("type", "text")).endswith("text"):
-                raise _media(f"a part of type {part['type']!r:.40}")
-        parts: Any = [part.get("text") if isinstance(part, dict) else part for part in content]
-        content = "".join(parts) if all(isinstance(part, str) for part in parts) else content
-    if not isinstance(content, str):
-        raise InputError(f"a message's content must be text, not {content!r:.60}")
-    # Many templates drop a message whose role they do not know.
-    role = message["role"].strip().lower()
-    return message | {
-        "role": {"human": "user", "gpt": "assistant"}.get(role, role),
-        "content": _text(content),
-    }
-
-
-def _listed(cell: Any) -> Any:
+def listed(cell: Cell) -> Cell:
+    """An array or a tuple as a list, and anything else as it is."""
     return cell.tolist() if hasattr(cell, "tolist") else list(cell) if isinstance(cell, tuple) else cell
 
 
-def _text(text: str) -> str:
+def parsed(cell: Cell) -> Cell:
+    """The list or dict that text spells, as JSON or as Python and numpy print one. Other cells stay."""
+    if not (isinstance(cell, str) and cell.lstrip().startswith(("[", "{"))):
+        return listed(cell)
+    for parse in (json.loads, _python_literal):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return writable(parse(checked_text(cell)))
+    return cell
+
+
+def _python_literal(text: str) -> Cell:
+    """numpy prints no commas between an array's items: `['a' 'b']` would be read as `['ab']`."""
+    return ast.literal_eval(_NUMPY_ITEM.sub(lambda found: found[1] + ", " * bool(found[2]), text.strip()))
+
+
+def without_nulls(cell: Cell, keep: tuple[str, ...] = ()) -> Cell:
+    """Arrow gives each dict of a column the keys of all, as nulls. Those named in `keep` stay."""
+    if isinstance(cell := listed(cell), dict):
+        return {
+            key: without_nulls(item, keep) for key, item in cell.items() if item is not None or key in keep
+        }
+    return [without_nulls(item, keep) for item in cell] if isinstance(cell, list) else cell
+
+
+def as_text(cell: Cell) -> str:
+    """A missing cell is empty, a list of texts has one on each line, and other nested data is JSON."""
+    if is_missing(cell := listed(cell)):
+        return ""
+    if isinstance(cell, list) and all(isinstance(item, str) for item in cell):
+        return "\n".join(cell)
+    if isinstance(cell, list | dict):
+        return json.dumps(cell, ensure_ascii=False, default=json_default, skipkeys=True)
+    return str(cell)
+
+
+def json_default(cell: Cell) -> Cell:
+    """What JSON lacks, written the same way in every process: sets in order, and objects without addresses."""
+    if isinstance(cell, set | frozenset):
+        return sorted(map(str, cell))
+    return cell.tolist() if hasattr(cell, "tolist") else re.sub(r" at 0x\w+", "", str(cell))
+
+
+def is_missing(cell: Cell) -> bool:
+    """pandas has NaN for a missing cell."""
+    return cell is None or (isinstance(cell, float) and cell != cell)
+
+
+def checked_text(text: str) -> str:
     if len(text) > MAX_TEXT:
         raise InputError(f"the prompt has {len(text):,} characters, over the limit of {MAX_TEXT:,}")
     if not text.isascii() and (half := SURROGATE.search(text)):
@@ -120,11 +98,11 @@ def _text(text: str) -> str:
     return text
 
 
-def _is_media(cell: Any) -> bool:
-    if isinstance(cell, str):  # which may as well name a container's image
+def is_media(cell: Cell) -> bool:
+    if isinstance(cell, str):  # a column named `image` may as well name a container's image
         return bool(_MEDIA_FILE.search(cell))
     return len(cell) > 0 if hasattr(cell, "__len__") else not isinstance(cell, int | float | None)
 
 
-def _media(where: str) -> InputError:
+def media_error(where: str) -> InputError:
     return InputError(f"the prompt has images or other media, in {where}, and no engine takes them yet")

@@ -12,14 +12,18 @@ from tailrace.errors import InputError
 from tailrace.prompts import text as texts
 from tailrace.prompts.cells import TOO_DEEP
 from tailrace.prompts.text import column_key, delimited, lines, split_header, too_large
+from tailrace.prompts.warning import WarnOnce
 
 Rows = Iterator[tuple[int, dict[str, Any], str | None]]  # line, cells, and their JSON where it is at hand
+LAYOUTS = ("parquet", "json", "csv", "text")
 SUFFIXES = {
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
     **dict.fromkeys([".jsonl", ".json", ".ndjson"], "json"),
     **dict.fromkeys([".csv", ".tsv"], "csv"),
     ".txt": "text",
 }
+_TOTAL = re.compile(r"((grand |sub-? ?)?totals?|sum|average|mean)( \w+s| \(.*\))?:?", re.I)
+_NUMBER = re.compile(r"=.*|\D{0,2}\d[\d\s.,']*\D{0,2}")  # `=SUM(B2:B9)`, `$1,200`, `85 %`
 _SPACE = re.compile(r"[\s\ufeff]*")
 _decode = json.JSONDecoder().raw_decode
 
@@ -37,13 +41,34 @@ def guess_layout(path: Path, head: str, names: Collection[str]) -> str:
         return named
     # A spreadsheet's "Unicode text" is a .txt file with tabs, maybe below a title.
     first, *later = head.split("\n", texts.TITLE_LINES)[: texts.TITLE_LINES]
-    if len(split_header(first, names)[1]) > 1 or any(
-        len(split_header(one, names, "\t")[1]) > 1 for one in later
-    ):
+    if _is_header(path, first, names) or any(len(split_header(one, names, "\t")[1]) > 1 for one in later):
         return "csv"
     if named is None:
         raise InputError(f"{path}: its name does not tell its layout; give --layout json, csv or text")
     return "text"
+
+
+def _is_header(path: Path, line: str, names: Collection[str]) -> bool:
+    """Tells `id,question` from a prompt such as `Define these words: answer, question, riddle`."""
+    delimiter, cells = split_header(line, names)
+    if len(cells) < 2 or delimiter == "\t" or f"{delimiter} " not in line or line.startswith('"'):
+        return len(cells) > 1
+    if re.search(r"[:?!]|\.\s*$", line):
+        return False
+    if column_key(cells[0]) not in names and any(" " in cell.strip() for cell in cells):
+        raise InputError(
+            f"{path} begins {line!r:.80}, which may be a header or a prompt: give --layout csv or text"
+        )
+    WarnOnce(str(path))(f"{line!r:.80} is taken for a header; give --layout text if it is a prompt")
+    return True
+
+
+def header_names(head: str, names: Collection[str]) -> Collection[str]:
+    """For a file whose columns a transform will change: unless a header has one of `names`, it is the first line."""
+    if any(split_header(line, names)[1] for line in head.split("\n", texts.TITLE_LINES)[: texts.TITLE_LINES]):
+        return names
+    cells = re.split(f"[{texts.DELIMITERS}\n]", head.lstrip("\ufeff"), maxsplit=100)
+    return [key for cell in cells if (key := column_key(cell.strip(' "')))][:1]
 
 
 def plain_rows(path: Path, text: Iterator[str], names: Collection[str]) -> Rows:
@@ -66,12 +91,26 @@ def delimited_rows(path: Path, text: Iterator[str], names: Collection[str]) -> R
         if len(row) < least or any(map(str.strip, row[least:])):
             raise InputError(
                 f"{path}, line {line}: {len(row)} cells under a header of {least}; put a cell that holds the "
-                "delimiter or a line break in quotes" + ", or give --layout text" * (least == 1)
+                "delimiter or a line break in quotes"
+                + ", or give --layout text"
+                * (least == 1 or named_layout(path) != "csv")
             )
         if not count and any(column_key(row[index]) in names for index in prompts):
             raise InputError(f"{path}, line {line}: a second header; name its column with --prompt-column")
+        if len(row[prompts[0]]) < 30 and _is_total(row, prompts):
+            WarnOnce(str(path))(f"line {line} is a spreadsheet's total, and is left out")
+            continue
         cells = enumerate(zip(header[:least], row, strict=False), 1)
         yield line, {name or f"column_{at}": cell for at, (name, cell) in cells if name or cell}, None
+
+
+def _is_total(row: list[str], prompts: list[int]) -> bool:
+    """A word such as `Total` in the prompt's place or beside an empty prompt, and otherwise only numbers."""
+    if not all(_TOTAL.fullmatch(cell) for index in prompts if (cell := row[index].strip())):
+        return False
+    cells = list(filter(None, map(str.strip, row)))
+    numbers = [cell for cell in cells if not _TOTAL.fullmatch(cell)]
+    return 0 < len(numbers) < len(cells) and all(map(_NUMBER.fullmatch, numbers))
 
 
 def json_rows(path: Path, text: Iterator[str], names: Collection[str]) -> Rows:
@@ -90,7 +129,9 @@ def json_rows(path: Path, text: Iterator[str], names: Collection[str]) -> Rows:
 
 def _is_part(value: Any) -> bool:
     """Whether an array that begins with this is one prompt, and not a file of them."""
-    return type(value) is int or (isinstance(value, dict) and {"role", "content"} <= value.keys())
+    return type(value) is int or (
+        isinstance(value, dict) and ({"role", "content"} <= value.keys() or {"from", "value"} == value.keys())
+    )
 
 
 class _Scanner:

@@ -3,15 +3,15 @@
 import hashlib
 import os
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Lock
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tailrace._prompt_rows import Row
 from tailrace.errors import InputError
 from tailrace.prompts.spool import Spool
 from tailrace.prompts.tables import Files
@@ -22,7 +22,7 @@ READ_BYTES, READ_ROWS = 8 << 20, 4096
 
 
 class ParquetFiles(Files):
-    layout = "parquet"
+    layout, from_arrow = "parquet", True
 
     def __init__(self, paths: Sequence[Path]) -> None:
         super().__init__(paths)
@@ -38,31 +38,18 @@ class ParquetFiles(Files):
                 self._starts.append(self.size)
                 self.size += file.metadata.num_rows
         self.columns = list(columns)
-        self._lock = Lock()
-        self._owner: int | None = None  # the process whose spool is whole; a forked one makes its own
+        self._decoded = _Decoded()
 
-    def row(self, row: int) -> Any:
-        with self._lock:
-            if self._owner != os.getpid():
-                self._spool, self._blocks, self._edges = Spool(), self._decode(), [0]
-            self._owner = None
-            while row >= self._edges[-1]:
-                rows, record = next(self._blocks)
-                self._spool.append(record)
-                self._edges.append(self._edges[-1] + rows)
-            block = bisect_right(self._edges, row) - 1
-            record, offset = self._spool[block], row - self._edges[block]
-            self._owner = os.getpid()
-        size = int.from_bytes(record[:8])
-        if size > MAX_ROW:
-            raise InputError(f"the row is over the limit of {MAX_ROW:,} bytes")
-        rows = pa.ipc.open_stream(pa.decompress(record[8:], size, "lz4_raw")).read_next_batch()
+    def row(self, row: int) -> Row:
         try:
-            return rows.slice(offset, 1).to_pylist()[0]
+            cells: Row = self._decoded.row(row, self._decode).to_pylist()[0]
+        except InputError:
+            raise
         except (ValueError, OverflowError) as error:
             raise InputError(f"a cell has no Python value: {error}") from None
+        return cells
 
-    def digest(self, prompt_column: str) -> str:
+    def digest(self, columns: Sequence[str]) -> str:
         digest = hashlib.sha256()
         for path in self._found:
             with opened(path) as file:
@@ -81,7 +68,7 @@ class ParquetFiles(Files):
                         yield from _blocks(rows)
 
     @contextmanager
-    def _parquet(self, path: Path) -> Iterator[Any]:
+    def _parquet(self, path: Path) -> Iterator[pq.ParquetFile]:
         with opened(path) as file:
             self._check_unchanged(path)
             try:
@@ -98,7 +85,42 @@ class ParquetFiles(Files):
             raise InputError(f"{path} has changed since it was opened")
 
 
-def _blocks(rows: Any) -> Iterator[tuple[int, bytes]]:
+class _Decoded:
+    """The blocks of rows that have been decoded so far. A forked or unpickled copy begins again."""
+
+    def __init__(self) -> None:
+        self._lock = Lock()
+        self._owner: int | None = None  # the process whose spool is whole
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Decoded, ()
+
+    def row(self, row: int, decode: Callable[[], Iterator[tuple[int, bytes]]]) -> pa.RecordBatch:
+        with self._lock:
+            if self._owner != os.getpid():
+                self._spool, self._blocks, self._starts = Spool(), decode(), [0]
+                self._last: tuple[int, pa.RecordBatch] = (-1, None)  # for reading in order
+            self._owner = None  # until the spool and `_starts` agree again
+            while row >= self._starts[-1]:
+                rows, record = next(self._blocks)
+                self._spool.append(record)
+                self._starts.append(self._starts[-1] + rows)
+            self._owner = os.getpid()
+            block = bisect_right(self._starts, row) - 1
+            if self._last[0] != block:
+                self._last = block, _unpacked(self._spool[block])
+            return self._last[1].slice(row - self._starts[block], 1)
+
+
+def _unpacked(record: bytes) -> pa.RecordBatch:
+    size = int.from_bytes(record[:8])
+    if size > MAX_ROW:
+        raise InputError(f"the row is over the limit of {MAX_ROW:,} bytes")
+    return pa.ipc.open_stream(pa.decompress(record[8:], size, "lz4_raw")).read_next_batch()
+
+
+def _blocks(rows: pa.RecordBatch) -> Iterator[tuple[int, bytes]]:
+    """Each block's number of rows, and its record: 8 bytes of size, then compressed Arrow."""
     # Each block would repeat the file's metadata, and a categorical column's whole dictionary.
     arrays = [one.dictionary_decode() if pa.types.is_dictionary(one.type) else one for one in rows.columns]
     rows = pa.RecordBatch.from_arrays(arrays, rows.schema.names)

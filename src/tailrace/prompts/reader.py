@@ -1,29 +1,39 @@
 """`read_prompts` and the lazy `Prompts` that it returns."""
 
-import copy
 import hashlib
-import re
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, overload
 
+from tailrace._checks import function, instance_of, one_of
+from tailrace._prompt_rows import Cell, ChatPrompt, Row
 from tailrace.errors import InputError
-from tailrace.prompts.cells import prompt_of, writable
-from tailrace.prompts.tables import Objects, Table, read_table
-from tailrace.prompts.text import SURROGATE, column_key
+from tailrace.prompts import formatting
+from tailrace.prompts.columns import HEADER_NAMES
+from tailrace.prompts.columns import PROMPT_COLUMNS as PROMPT_COLUMNS
+from tailrace.prompts.layouts import LAYOUTS
+from tailrace.prompts.paths import files_of, is_parquet
+from tailrace.prompts.rows import PromptTable, Transform
+from tailrace.prompts.tables import Objects, Table, TextFiles
 from tailrace.prompts.tokenizing import Encoder
-
-PROMPT_COLUMNS = ("prompt_ids", "prompt", "messages", "question", "problem", "input")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Prompts(Sequence[dict[str, Any]]):
-    """A prompt file's rows. Each is a dict of its columns and, given a tokenizer, `prompt_ids`."""
+class Prompts(Sequence[Row]):
+    """The rows that `read_prompts` found. Each is a dict of its columns and, given a tokenizer, `prompt_ids`.
+
+    A row is tokenized when it is used. A slice is another `Prompts`, and both pickle. `prompt_column` is the
+    column that holds the prompt, or its main part.
+
+        prompts = tr.read_prompts("train.jsonl", tokenizer=tokenizer)
+        print(tokenizer.decode(prompts[0]["prompt_ids"]))
+        held_out = prompts[-100:]
+    """
 
     prompt_column: str
-    _table: Table
+    _table: PromptTable
     _rows: range
     _encoder: Encoder
     _skipped: set[int] = field(init=False, default_factory=set)
@@ -32,17 +42,17 @@ class Prompts(Sequence[dict[str, Any]]):
         return len(self._rows)
 
     @overload
-    def __getitem__(self, index: int) -> dict[str, Any]: ...
+    def __getitem__(self, index: int) -> Row: ...
     @overload
     def __getitem__(self, index: slice) -> "Prompts": ...
-    def __getitem__(self, index: int | slice) -> "dict[str, Any] | Prompts":
-        return (
-            replace(self, _rows=self._rows[index]) if isinstance(index, slice) else self._within(index, None)
-        )
+    def __getitem__(self, index: int | slice) -> "Row | Prompts":
+        if isinstance(index, slice):
+            return replace(self, _rows=self._rows[index])
+        return self.__tailrace_row__(index, None)
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[Row]:
         """Leaves out the rows that are skipped, which by index have None for `prompt_ids`."""
-        rows = (self._within(index, None) for index in range(len(self)))
+        rows = (self.__tailrace_row__(index, None) for index in range(len(self)))
         return (cells for cells in rows if cells.get("prompt_ids", ()) is not None)
 
     @property
@@ -53,50 +63,36 @@ class Prompts(Sequence[dict[str, Any]]):
     @cached_property
     def fingerprint(self) -> str:
         """Changes with the content, the rows chosen and the way that they become tokens; not with the path."""
-        parts = (
-            self._table.digest(self.prompt_column),
-            self._rows,
-            self.prompt_column,
-            self._encoder.describe(),
-        )
+        digest, options = self._table.identity
+        parts = (digest, self._rows, self.prompt_column, self._encoder.identity(), *options)
         return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
     def __repr__(self) -> str:
         return f"Prompts(rows={len(self)}, prompt_column={self.prompt_column!r})"
 
-    def _within(self, index: int, context: int | None) -> dict[str, Any]:
-        """A row for engines of this context. A rollout reads through it."""
+    def __tailrace_row__(self, index: int, context: int | None) -> Row:
         row = self._rows[index]
-        with self._naming(row):
-            cells = writable(dict.fromkeys(self._table.columns) | dict(self._table.row(row)))
-            prompt = prompt_of(cells, self.prompt_column)
-            if "prompt_ids" in cells and self.prompt_column != "prompt_ids":  # the file's own moves aside
-                name = "prompt_ids"
+        try:
+            cells, prompt = self._table.read(row)
+            if "prompt_ids" in cells and (self.prompt_column != "prompt_ids" or not prompt.is_tokens):
+                name = "prompt_ids"  # the file's own moves aside
                 while name in cells:
                     name = f"prompt_{name}"
                 cells[name] = cells.pop("prompt_ids")
-            if isinstance(prompt[0], int) or self._encoder.tokenizer is not None:
+            if prompt.is_tokens or self._encoder.tokenizer is not None:
                 cells["prompt_ids"] = tokens = self._encoder.encode(prompt, context)
                 (self._skipped.add if tokens is None else self._skipped.discard)(row)
-        return dict(cells)
-
-    def _messages(self, index: int) -> list[dict[str, Any]] | None:
-        """A row's prompt as chat messages, unless it is token ids. An episode reads through it."""
-        prompt = prompt_of(writable(dict(self._table.row(self._rows[index]))), self.prompt_column)
-        if isinstance(prompt, str):
-            return [{"role": "user", "content": prompt}]
-        return None if isinstance(prompt[0], int) else copy.deepcopy(prompt)
-
-    @contextmanager
-    def _naming(self, row: int) -> Iterator[None]:
-        try:
-            yield
         except InputError as error:
-            raise InputError(f"{self._table.place(row)}, column {self.prompt_column!r}: {error}") from None
+            place = f"{self._table.place(row)}, column {self.prompt_column!r}"
+            raise InputError(f"{place}: {error}") from error.__cause__
+        return cells
+
+    def __tailrace_chat__(self, index: int) -> ChatPrompt | None:
+        return self._encoder.as_chat(self._table.read(self._rows[index])[1])
 
 
 def read_prompts(
-    source: Any,
+    source: object,
     *,
     tokenizer: Any = None,
     prompt_column: str | None = None,
@@ -107,15 +103,28 @@ def read_prompts(
     encoding: str | None = None,
     system: str | None = None,
     prompt_format: str | None = None,
-    template_kwargs: dict[str, Any] | None = None,
+    template_kwargs: Mapping[str, object] | None = None,
     prefill: str | None = None,
-    transform: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+    transform: Callable[[dict[str, Cell]], Mapping[str, Cell]] | None = None,
 ) -> Prompts:
-    """Read a file, a folder, a glob or a list of paths; or a `datasets.Dataset` or a list of dicts.
+    r"""Read a data set as prompts. The usual layouts need no options.
 
-    Text becomes a user's message in the tokenizer's chat template, unless `chat` is false, the tokenizer has
-    no template, or the text already begins with a special token. `too_long` says what becomes of a prompt that
-    is over `max_prompt_tokens`, or that fills the engines' context.
+        tr.read_prompts("svamp.json", tokenizer=tokenizer, system="Put the answer in \\boxed{}.")
+
+    Args:
+        source: A file, a folder, a glob or a list of paths; or a `datasets.Dataset` or a list of dicts.
+        tokenizer: A transformers tokenizer. Without one, text gets no `prompt_ids`.
+        prompt_column: The column that holds the prompt, if not the one that would be guessed.
+        chat: Whether text becomes a user's message in the chat template. Templated text never does.
+        max_prompt_tokens: The longest prompt. The engines' context is a limit too.
+        too_long: What becomes of a longer one.
+        layout: The kind of file, if its name and beginning do not tell.
+        encoding: Of text that is not UTF-8, UTF-16 or UTF-32.
+        system: A system message for every prompt. A row's own follows it.
+        prompt_format: The prompt as text around columns, such as "{context}\n{question}".
+        template_kwargs: For the chat template, such as {"enable_thinking": False}.
+        prefill: Text with which the assistant's turn begins, such as "<think>".
+        transform: Takes a row and returns the row to use in its place, the same each time.
     """
     encoder = Encoder(
         tokenizer=tokenizer,
@@ -131,45 +140,40 @@ def read_prompts(
 
 
 def open_table(
-    source: Any,
+    source: object,
     prompt_column: str | None,
     layout: str | None,
     encoding: str | None,
     prompt_format: str | None = None,
-    transform: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
-) -> tuple[Table, str]:
-    """The rows, and the column that holds their prompts."""
-    names = PROMPT_COLUMNS if prompt_column is None else [column_key(prompt_column)]
-    fields = re.compile(r"\{([\w ]+)\}")
-    names = [column_key(name) for name in fields.findall(prompt_format or "")] or names
-    table = read_table(source, names, layout, encoding)
-    if transform is not None:
-        table = Objects([transform(dict(table.row(row))) for row in range(table.size)])
+    transform: Transform | None = None,
+) -> tuple[PromptTable, str]:
+    """The rows, and the column that holds their prompts. The commands do this before they load a tokenizer."""
+    function("transform", transform, optional=True)
+    if layout is not None:
+        one_of("layout", layout, LAYOUTS)
+    names: Sequence[str] = []  # of which a file's header has one
+    if prompt_column is not None:
+        names = formatting.keys_of(instance_of("prompt_column", prompt_column, str, "text"))
     if prompt_format is not None:
+        names = [*names, *formatting.names_in(instance_of("prompt_format", prompt_format, str, "text"))]
+    table = _read_table(source, names or HEADER_NAMES, layout, encoding, any_header=transform is not None)
+    prompts = PromptTable(table, prompt_column, prompt_format, transform)
+    return prompts, prompts.prompt_column
 
-        def formatted(cells: Mapping[str, Any]) -> dict[str, Any]:
-            return {
-                **cells,
-                "prompt": fields.sub(lambda found: str(cells.get(found[1], found[0])), prompt_format),
-            }
 
-        return Objects([formatted(table.row(row)) for row in range(table.size)]), "prompt"
-    if not table.size:
-        raise InputError(f"{table.name} holds no prompts")
-    for name in table.columns:
-        if not isinstance(name, str) or SURROGATE.search(name):
-            raise InputError(f"{table.name}: a column's name must be whole text, not {name!a:.60}")
-    if prompt_column is not None and prompt_column in table.columns:
-        return table, prompt_column
-    keys = {column: column_key(column) for column in table.columns}
-    key = next((name for name in names if name in keys.values()), None)
-    if key is None:
-        raise InputError(
-            f"{table.name} has no column named {' or '.join(names)}: "
-            f"choose one of {list(table.columns)!r:.400} with --prompt-column"
-        )
-    # Beside an `instruction`, as in Alpaca's layout, `input` is only a part of the prompt.
-    found = [column for column in keys if keys[column] in (key, "instruction" if key == "input" else key)]
-    if len(found) > 1:
-        raise InputError(f"{table.name} could have its prompt in any of {found}: choose with --prompt-column")
-    return table, found[0]
+def _read_table(
+    source: object, names: Sequence[str], layout: str | None, encoding: str | None, *, any_header: bool
+) -> Table:
+    given: Sequence[Cell] = source if isinstance(source, list | tuple) else [source]
+    if not (given and all(isinstance(one, str | os.PathLike) for one in given)):
+        return Objects(source)
+    paths = [path for one in given for path in files_of(os.fspath(one))]
+    parquet = [layout == "parquet" if layout else is_parquet(path) for path in paths]
+    if not any(parquet):
+        return TextFiles(paths, names, layout, encoding, any_header=any_header)
+    if not all(parquet):
+        raise InputError(f"{paths[parquet.index(False)]} is not Parquet, as the other files are")
+
+    from tailrace.prompts.parquet import ParquetFiles  # pyarrow is slow to import
+
+    return ParquetFiles(paths)

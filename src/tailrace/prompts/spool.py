@@ -27,3 +27,13 @@ class Spool:
         self._file.flush()
         start, end = self._offsets[index : index + 2]
         return os.pread(self._file.fileno(), end - start, start)
+
+    def __getstate__(self) -> list[bytes]:
+        """The records themselves, since their source may have been a pipe, or may lie on another machine."""
+        return [self[index] for index in range(len(self._offsets) - 1)]
+
+    def __setstate__(self, records: list[bytes]) -> None:
+        Spool.__init__(self)
+        for record in records:
+            self.append(record)
+        self._file.flush()  # before a fork could share the buffer

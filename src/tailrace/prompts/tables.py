@@ -1,24 +1,20 @@
 """Files and Python objects as rows of named cells, any of which is cheap to read."""
 
-import glob
 import hashlib
 import itertools
 import json
-import os
-import re
 from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_right
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
+from tailrace._prompt_rows import Cell, Row
 from tailrace.errors import InputError
-from tailrace.prompts.layouts import READERS, SUFFIXES, guess_layout, named_layout
+from tailrace.prompts.cells import json_default
+from tailrace.prompts.layouts import READERS, guess_layout, header_names
 from tailrace.prompts.spool import Spool
 from tailrace.prompts.text import opened, pieces
-
-_SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(?![a-z])")
 
 
 class Table(ABC):
@@ -26,17 +22,18 @@ class Table(ABC):
     layout: str
     columns: Sequence[str]
     size: int
+    from_arrow = False  # whose nested dicts are padded with nulls
 
     @abstractmethod
-    def row(self, row: int) -> Mapping[str, Any]: ...
+    def row(self, row: int) -> Mapping[str, Cell]: ...
 
     @abstractmethod
     def place(self, row: int) -> str:
         """Where a row is, for messages."""
 
     @abstractmethod
-    def digest(self, prompt_column: str) -> str:
-        """Of the content, wherever it lies."""
+    def digest(self, columns: Sequence[str]) -> str:
+        """Of these columns at least, wherever they lie."""
 
 
 class Files(Table):
@@ -55,11 +52,17 @@ class TextFiles(Files):
     """Read once, into a copy with an offset for each row: zipped, recoded or edited later, all are alike."""
 
     def __init__(
-        self, paths: Sequence[Path], names: Collection[str], layout: str | None, encoding: str | None
+        self,
+        paths: Sequence[Path],
+        names: Collection[str],
+        layout: str | None,
+        encoding: str | None,
+        *,
+        any_header: bool,
     ) -> None:
         super().__init__(paths)
         self._spool, self._lines = Spool(), array("q")
-        columns: dict[str, Any] = {}
+        columns: Row = {}
         digest = hashlib.sha256()
         for path in paths:
             self._starts.append(len(self._lines))
@@ -69,7 +72,8 @@ class TextFiles(Files):
                 text = pieces(path, file, encoding, ", or give --encoding, such as cp1252")
                 head = next(text, "")
                 self.layout = layout or guess_layout(path, head, names)
-                rows = READERS[self.layout](path, itertools.chain([head], text), names)
+                known = header_names(head, names) if any_header and self.layout == "csv" else names
+                rows = READERS[self.layout](path, itertools.chain([head], text), known)
                 for line, cells, source in rows if head else ():
                     record = (source or json.dumps(cells)).encode()
                     self._spool.append(record)
@@ -80,13 +84,14 @@ class TextFiles(Files):
         if self.size:
             self.row(0)  # which flushes the copy, before a fork could share its buffer
 
-    def row(self, row: int) -> Any:
-        return json.loads(self._spool[row])
+    def row(self, row: int) -> Row:
+        cells: Row = json.loads(self._spool[row].decode())
+        return cells
 
     def place(self, row: int) -> str:
         return f"{super().place(row)}, line {self._lines[row]}"
 
-    def digest(self, prompt_column: str) -> str:
+    def digest(self, columns: Sequence[str]) -> str:
         return self._digest
 
 
@@ -95,7 +100,7 @@ class Objects(Table):
 
     name, layout = "the data", "python"
 
-    def __init__(self, rows: Any) -> None:
+    def __init__(self, rows: Cell) -> None:
         if isinstance(rows, Mapping) or not (isinstance(rows, Sequence) or hasattr(rows, "select_columns")):
             keys = f" of {list(rows)!r:.80}: choose one" if isinstance(rows, Mapping) else ""
             raise InputError(
@@ -106,6 +111,7 @@ class Objects(Table):
         self._rows, self.size = rows, len(rows)
         if hasattr(rows, "select_columns"):
             self._rows, self.columns = rows.with_format(None), rows.column_names
+            self.from_arrow = True
             return
         self._rows = list(rows)
         for index, row in enumerate(rows):
@@ -113,79 +119,22 @@ class Objects(Table):
                 raise InputError(f"{self.place(index)}: expected a dict, not {row!r:.60}")
         self.columns = list(dict.fromkeys(name for row in rows for name in row))
 
-    def row(self, row: int) -> Any:
-        return self._rows[row]
+    def row(self, row: int) -> Mapping[str, Cell]:
+        cells: Mapping[str, Cell] = self._rows[row]
+        return cells
 
     def place(self, row: int) -> str:
         return f"{self.name}, index {row}"
 
-    def digest(self, prompt_column: str) -> str:
-        if isinstance(self._rows, list):
-            cells = (row.get(prompt_column) for row in self._rows)
-        else:  # a dataset's own fingerprint changes with its path
-            parts = self._rows.select_columns([prompt_column]).iter(4096)
-            cells = (cell for part in parts for cell in part[prompt_column])
+    def digest(self, columns: Sequence[str]) -> str:
         digest = hashlib.sha256()
-        for cell in cells:
-            text = json.dumps(cell, default=lambda one: one.tolist() if hasattr(one, "tolist") else str(one))
-            digest.update(text.encode())
+        for column in columns:
+            if self.from_arrow:  # a dataset's own fingerprint changes with its path
+                cells = (
+                    cell for part in self._rows.select_columns([column]).iter(4096) for cell in part[column]
+                )
+            else:
+                cells = (row.get(column) for row in self._rows)
+            for cell in cells:
+                digest.update(json.dumps(cell, default=json_default, skipkeys=True).encode())
         return digest.hexdigest()
-
-
-def read_table(source: Any, names: Collection[str], layout: str | None, encoding: str | None) -> Table:
-    """`names` are those that the prompt's column may have, by which a header is known."""
-    if layout not in (None, *SUFFIXES.values()):
-        raise InputError(f"layout must be parquet, json, csv or text, not {layout!r}")
-    given = source if isinstance(source, list | tuple) else [source]
-    if not (given and all(isinstance(one, str | os.PathLike) for one in given)):
-        return Objects(source)
-    paths = [path for one in given for path in _files(os.fspath(one))]
-    parquet = [layout == "parquet" if layout else _is_parquet(path) for path in paths]
-    if not any(parquet):
-        return TextFiles(paths, names, layout, encoding)
-    if not all(parquet):
-        raise InputError(f"{paths[parquet.index(False)]} is not Parquet, as the other files are")
-
-    from tailrace.prompts.parquet import ParquetFiles
-
-    return ParquetFiles(paths)
-
-
-def _is_parquet(path: Path) -> bool:
-    if named_layout(path) == "parquet" or not os.path.isfile(path):  # noqa: PTH113  # a pipe is read only once
-        return named_layout(path) == "parquet"
-    with opened(path) as file:
-        return bool(file.read(4) == b"PAR1")
-
-
-def _files(given: str) -> list[Path]:
-    path = Path(os.path.expanduser(given))  # noqa: PTH111  # unlike Path's, these raise for no name
-    if os.path.isdir(path):  # noqa: PTH112
-        return _folder(path)
-    if os.path.exists(path) or not re.search(r"[*?[]", given):  # noqa: PTH110
-        return [path]
-    found = [one for one in map(Path, glob.glob(str(path), recursive=True)) if one.is_file()]  # noqa: PTH207
-    if not found:
-        raise InputError(f"cannot read {given}: no file matches")
-    return sorted(found, key=_by_number)
-
-
-def _folder(folder: Path) -> list[Path]:
-    """Its Parquet files, or else its text files, if they are parts of one whole."""
-    names = [path.relative_to(folder) for path in folder.rglob("*") if named_layout(path) and path.is_file()]
-    names = [name for name in names if not any(part.startswith((".", "_")) for part in name.parts)]
-    names = sorted([name for name in names if named_layout(name) == "parquet"] or names, key=_by_number)
-    if not names:
-        raise InputError(f"{folder} holds no file that ends in {', '.join(SUFFIXES)}")
-    kinds = {(name.suffix.lower(), *_SPLIT.findall(str(name).lower())[-1:]): name for name in names[::-1]}
-    if len(kinds) > 1:
-        one, other, *_ = sorted(kinds.values())
-        raise InputError(
-            f"{folder} holds both {one} and {other}, which may not belong together: name a file, or a glob"
-        )
-    return [folder / name for name in names]
-
-
-def _by_number(path: Path) -> tuple[str, Path]:
-    """Part 2 comes before part 10."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), path

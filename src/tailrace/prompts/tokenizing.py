@@ -1,48 +1,67 @@
-"""A prompt (text, chat messages or token ids) as token ids that fit."""
+"""A prompt as token ids that fit, with the user's system message, template arguments and prefill."""
 
+import json
 from bisect import bisect_right
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import TypeVar, cast
 
-from tailrace._checks import whole_number
+from tailrace._checks import function, instance_of, one_of, whole_number
+from tailrace._prompt_rows import ChatPrompt, Row
 from tailrace.errors import InputError
+from tailrace.prompts.cells import checked_text, json_default
+from tailrace.prompts.columns import Prompt
+from tailrace.prompts.messages import is_chat, read_tools, with_system
+from tailrace.prompts.template import RESERVED, Template, Tokenizer, is_in_other_template, rest_of_prefill
+from tailrace.prompts.warning import WarnOnce
 
 TOO_LONG = ("error", "skip", "cut")
-_PROBE = " One  Prompt,\n1234 tokens: naïve 数学."
+_PROBE = " One  Prompt,\n1234 tokens: naïve 数学."  # its tokens tell tokenizers with one vocabulary apart
 _Items = TypeVar("_Items", str, list[int])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Encoder:
-    tokenizer: Any = None
+    """The arguments of `read_prompts` that decide a prompt's tokens."""
+
+    tokenizer: Tokenizer | None = None
     chat: bool = True
     max_prompt_tokens: int | None = None
     too_long: str = "error"
     system: str | None = None
-    template_kwargs: dict[str, Any] | None = None
+    template_kwargs: Mapping[str, object] | None = None
     prefill: str | None = None
 
     def __post_init__(self) -> None:
-        if not (self.tokenizer is None or callable(self.tokenizer)):
-            raise InputError(f"tokenizer must be a loaded tokenizer, not {self.tokenizer!r:.60}")
-        if self.too_long not in TOO_LONG:
-            raise InputError(f"too_long must be one of {', '.join(TOO_LONG)}, not {self.too_long!r}")
+        function("tokenizer", self.tokenizer, "a loaded tokenizer", optional=True)
+        one_of("too_long", self.too_long, TOO_LONG)
         if self.max_prompt_tokens is not None:
             whole_number("max_prompt_tokens", self.max_prompt_tokens, 1)
         elif self.too_long == "cut":
             raise InputError("to cut prompts, give the length to cut them to: --max-prompt-tokens")
+        for name, text in (("system", self.system), ("prefill", self.prefill)):
+            checked_text("" if text is None else instance_of(name, text, str, "text"))
+        if self.template_kwargs is not None:
+            if not isinstance(self.template_kwargs, Mapping):
+                raise InputError(f"template_kwargs must be a dict, not {self.template_kwargs!r:.60}")
+            object.__setattr__(
+                self, "template_kwargs", dict(self.template_kwargs)
+            )  # the caller may edit its own
+            self._settings(Prompt(" "))
 
-    def encode(self, prompt: str | list[Any], context: int | None) -> list[int] | None:
+    def encode(self, prompt: Prompt, context: int | None) -> list[int] | None:
         """None for a prompt that is skipped. `context` is the engines', where it is known."""
-        if isinstance(prompt, str) and self.chat and self.tokenizer.chat_template:
-            prompt = prompt if self._is_templated(prompt) else [{"role": "user", "content": prompt}]
-        tokens, limit = self._tokens(prompt), self.max_prompt_tokens
-        if limit is not None and len(tokens) > limit and self.too_long == "cut":
-            tokens = self._cut(prompt, limit) if isinstance(prompt[0], dict) else _ends(tokens, limit)
+        if prompt.is_tokens:
+            tokens = self._given_tokens(cast(list[int], prompt.content))
+        elif (text := self._finished_text(prompt)) is not None:
+            tokens = self._text_tokens(prompt, text)
+        else:
+            tokens = self._fitted(prompt)[1]
         if context is not None and len(tokens) >= context:
             cause = f"leaves no room in a context of {context}"
-        elif limit is not None and len(tokens) > limit:
-            cause = f"is over --max-prompt-tokens {limit}"
+        elif self.max_prompt_tokens is not None and len(tokens) > self.max_prompt_tokens:
+            cause = f"is over --max-prompt-tokens {self.max_prompt_tokens}"
         else:
             return tokens
         if self.too_long == "skip":
@@ -50,60 +69,157 @@ class Encoder:
         advice = "lower --max-prompt-tokens" if self.too_long == "cut" else "give --too-long skip or cut"
         raise InputError(f"the prompt has {len(tokens)} tokens, which {cause}; {advice}")
 
-    def describe(self) -> list[Any]:
-        """All that decides a prompt's tokens. The template is not run, since some write today's date."""
-        cut = self.max_prompt_tokens if self.too_long == "cut" else None
-        if (tokenizer := self.tokenizer) is None:
-            return [cut]
-        words = sorted(tokenizer.get_vocab().items()), sorted(tokenizer.special_tokens_map.items())
-        options = [self.system, self.template_kwargs, self.prefill]
-        parts = [cut, bool(self.chat), tokenizer.chat_template, words, self._tokens(_PROBE)]
-        return parts + options * any(options)
+    def as_chat(self, prompt: Prompt) -> ChatPrompt | None:
+        """The chat whose tokens `encode` gives. None if the prompt is token ids."""
+        if prompt.is_tokens:
+            return None
+        if self.tokenizer is None:
+            return replace(self._chat(prompt), templated=False)
+        if (text := self._finished_text(prompt)) is not None:
+            chat = replace(self._chat(prompt), prefill=rest_of_prefill(self.prefill or "", text))
+            return replace(chat, templated=self._is_templated(text))
+        return self._fitted(prompt)[0] if self._cut_to or self.prefill else self._chat(prompt)
+
+    def identity(self) -> list[object]:
+        """For a fingerprint: all that decides the tokens. The template is not run, since some write today's date."""
+        parts: list[object] = [self._cut_to]
+        if (tokenizer := self.tokenizer) is not None:
+            words = sorted(tokenizer.get_vocab().items()), sorted(tokenizer.special_tokens_map.items())
+            parts += [
+                bool(self.chat),
+                tokenizer.chat_template,
+                words,
+                self._template.plain_tokens(_PROBE, start=True),
+            ]
+        if self.system or self.template_kwargs or self.prefill:  # else the fingerprint is that of release 0.1
+            kwargs = sorted((self.template_kwargs or {}).items())
+            parts.append(json.dumps([self.system or "", kwargs, self.prefill or ""], default=json_default))
+        return parts
+
+    def __getstate__(self) -> Row:
+        """Without what was learned of the template, which is quick to learn again."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @property
+    def _cut_to(self) -> int | None:
+        return self.max_prompt_tokens if self.too_long == "cut" else None
+
+    @cached_property
+    def _warn(self) -> WarnOnce:
+        return WarnOnce()
+
+    @cached_property
+    def _template(self) -> Template:
+        if self.tokenizer is None:
+            raise InputError("to add a prefill to token ids, give the tokenizer")
+        return Template(self.tokenizer, self._warn)
+
+    def _finished_text(self, prompt: Prompt) -> str | None:
+        """The prompt's text if it goes to the model as it is, and None if it goes into the template."""
+        content, template = prompt.content, self._template
+        uses_template = bool(self.chat and self.tokenizer and self.tokenizer.chat_template)
+        if isinstance(content, str) and (not uses_template or self._is_templated(content)):
+            return content
+        texts = (
+            [one["content"] for one in content if one["role"] == "user"] if is_chat(content) else [content]
+        )
+        for text in map(str, texts):
+            is_other = is_in_other_template(text)
+            if not (is_other or template.wrote(text)):
+                continue
+            if is_chat(content) and len(content) > 1:
+                raise InputError("a message of this chat is a whole conversation that is already templated")
+            if uses_template and not template.wrote(text):
+                raise InputError(
+                    f"the prompt is already in another model's chat template: {text!r:.40}; "
+                    "give --no-chat to use it as it is, or take its turns out with transform="
+                )
+            return text
+        return None
 
     def _is_templated(self, text: str) -> bool:
-        # Not all_special_tokens alone, which may lack the tokens that open a turn.
-        return text.startswith(tuple(self.tokenizer.all_special_tokens)) or (
-            text[0] in "<[" and text.startswith(self._markers())
+        return self._template.opens_with_special_token(text) or self._template.wrote(text)
+
+    def _given_tokens(self, tokens: list[int]) -> list[int]:
+        if self.system or self.template_kwargs:
+            raise InputError("the prompt is token ids, which take no system message or template arguments")
+        prefill = self._template.plain_tokens(self.prefill, start=False) if self.prefill else []
+        return self._without_middle(tokens + prefill, 0, len(prefill))
+
+    def _text_tokens(self, prompt: Prompt, text: str) -> list[int]:
+        template, templated = self._template, self._is_templated(text)
+        if templated and self.system:
+            raise InputError("the prompt is already templated, so it takes no system message")
+        tools, kwargs = self._settings(prompt)
+        unseen = {
+            "system message": prompt.system.strip() not in text,
+            "tools": any(str(tool["function"]["name"]) not in text for tool in tools),
+            "template arguments": kwargs,
+        }
+        for name in filter(unseen.get, unseen):
+            self._warn(
+                f"the prompt's text goes to the model as it is, without the chat template and its {name}"
+            )
+        head, prefill = f"{self.system}\n\n" if self.system else "", rest_of_prefill(self.prefill or "", text)
+        tokens = template.text_tokens(head + text + prefill, templated=templated)
+        if self._cut_to is None:
+            return tokens
+        first = len(template.plain_tokens(head, start=True)) if head else 0
+        return self._without_middle(
+            tokens, first, len(template.plain_tokens(prefill, start=False)) if prefill else 0
         )
 
-    def _markers(self) -> tuple[str, ...]:
-        added = getattr(self.tokenizer, "added_tokens_decoder", {}).values()
-        return tuple(token.content for token in added if token.special)
+    def _without_middle(self, tokens: list[int], first: int, last: int) -> list[int]:
+        """Cut to the limit, if cutting is asked for. The `first` and the `last` tokens stay whole."""
+        if self._cut_to is None or len(tokens) <= self._cut_to:
+            return tokens
+        if (room := self._cut_to - first - last) < 1:
+            raise InputError(f"the system message and prefill alone fill --max-prompt-tokens {self._cut_to}")
+        end = len(tokens) - last
+        return tokens[:first] + _ends(tokens[first:end], room) + tokens[end:]
 
-    def _tokens(self, prompt: Any) -> list[int]:
-        if isinstance(prompt, str):
-            text, templated = prompt, self._is_templated(prompt)
-        elif isinstance(prompt[0], int):
-            return list(prompt)
-        elif not self.tokenizer.chat_template:
-            raise InputError("the prompt is chat messages, but the tokenizer has no chat template")
-        else:
-            try:
-                system = [{"role": "system", "content": self.system}] if self.system else []
-                text = self.tokenizer.apply_chat_template(
-                    system + prompt, add_generation_prompt=True, tokenize=False, **self.template_kwargs or {}
-                )
-            except Exception as error:  # a template is a program, and may raise anything
-                raise InputError(f"the chat template refused the prompt: {error}") from error
-            templated = True
-        # A template writes the start token itself.
-        return list(
-            self.tokenizer(text + (self.prefill or ""), add_special_tokens=not templated, verbose=False)[
-                "input_ids"
-            ]
+    def _settings(self, prompt: Prompt) -> tuple[list[Row], dict[str, object]]:
+        """The tools and the template's other arguments. A row's own outrank those for all rows."""
+        kwargs = {**(self.template_kwargs or {}), **prompt.template_kwargs}
+        for name in kwargs:
+            if not isinstance(name, str) or RESERVED.fullmatch(name):
+                raise InputError(f"template_kwargs and chat_template_kwargs cannot set {name!r:.60}")
+        if (tools := read_tools(given) if (given := kwargs.pop("tools", None)) else []) is None:
+            raise InputError(f"the template's tools must be the JSON schemas of functions, not {given!r:.60}")
+        return list(prompt.tools) or tools, kwargs
+
+    def _chat(self, prompt: Prompt, size: int | None = None) -> ChatPrompt:
+        """With the row's messages cut to `size` characters each. The user's own system text is never cut."""
+        content = prompt.content
+        messages = with_system(
+            content if is_chat(content) else [{"role": "user", "content": content}], prompt.system
+        )
+        if size is not None:
+            messages = [one | {"content": _ends(one["content"], size)} for one in messages]
+        return ChatPrompt(
+            with_system(messages, self.system or ""), *self._settings(prompt), self.prefill or ""
         )
 
-    def _cut(self, messages: Any, limit: int) -> list[int]:
-        """Shorten the longest messages, so that all that the template writes stays."""
+    def _fitted(self, prompt: Prompt) -> tuple[ChatPrompt, list[int]]:
+        """A chat and its tokens. A cut shortens the longest messages, so that all that the template writes stays."""
 
-        def tokens(size: int) -> list[int]:
-            return self._tokens([one | {"content": _ends(one["content"], size)} for one in messages])
+        def tokenized(size: int | None) -> tuple[ChatPrompt, list[int]]:
+            text = self._template.render(chat := self._chat(prompt, size))
+            if chat.prefill:
+                chat = replace(chat, prefill=rest_of_prefill(chat.prefill, text))
+            return chat, self._template.tokens(text + chat.prefill)
 
-        longest = max(len(one["content"]) for one in messages)
-        size = bisect_right(range(1, longest), limit, key=lambda size: len(tokens(size)))
+        chat, tokens = tokenized(None)
+        if self._cut_to is None or len(tokens) <= self._cut_to:
+            return chat, tokens
+        longest = max(len(one["content"]) for one in chat.messages)
+        size = bisect_right(range(1, longest), self._cut_to, key=lambda size: len(tokenized(size)[1]))
         if not size:
-            raise InputError(f"the chat template alone fills --max-prompt-tokens {limit}")
-        return tokens(size)
+            raise InputError(
+                "the chat template alone, with any system text, tools and prefill, "
+                f"fills --max-prompt-tokens {self._cut_to}"
+            )
+        return tokenized(size)
 
 
 def _ends(items: _Items, size: int) -> _Items:

@@ -108,6 +108,7 @@ class _Run:
             id=assembler.numbering.id(samples.group.number, index),
             prompt_ids=prompt.tokens,
             messages=partial(source.messages, prompt, assembler.tokenizer),
+            chat=partial(source.chat, prompt),
             sampling=sampling,
             setting=agents.setting,
             turns=self,

@@ -8,6 +8,7 @@ from functools import cached_property
 from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
 
+from tailrace._prompt_rows import ChatPrompt
 from tailrace.errors import InputError, LimitError
 from tailrace.rollout.chain import Chain, Tokenizer
 from tailrace.rollout.chat import ChatFormat, Conversation, TemplateError
@@ -72,6 +73,7 @@ class Episode:
         id: str,
         prompt_ids: Sequence[int],
         messages: Callable[[], list[Message]],
+        chat: Callable[[], ChatPrompt | None],
         sampling: Sampling,
         setting: Setting,
         turns: Turns,
@@ -79,6 +81,7 @@ class Episode:
         self.id, self.prompt_ids, self.sampling = id, list(prompt_ids), sampling
         self.columns: dict[str, Any] = {}
         self._messages, self._setting, self._turns = messages, setting, turns
+        self._chat_prompt, self._prompt_ids = chat, tuple(prompt_ids)
         self._conversation: Conversation | None = None
         self._opened: tuple[str, str] | None = None
         self._ended, self._lock = False, threading.Lock()
@@ -108,7 +111,10 @@ class Episode:
         tools: Sequence[Callable[..., Any] | Mapping[str, Any]] | None = None,
         sampling: Sampling | None = None,
     ) -> Any:
-        """The assistant's next message, with `tool_calls` if it made any. `tools` are functions or JSON schemas."""
+        """The assistant's next message, with `tool_calls` if it made any. `tools` are functions or JSON schemas.
+
+        Without `tools`, the prompt's own are offered. The first reply begins with the prompt's prefill.
+        """
 
         async def message() -> Message:
             return (await self._chat(messages, tools, checked)).message
@@ -170,7 +176,9 @@ class Episode:
         if self._setting.format is None:
             raise InputError("chat needs a chat template: give the Rollout a `tokenizer`")
         with self._lock:
-            self._conversation = self._conversation or Conversation(self._setting.format, template_kwargs={})
+            self._conversation = self._conversation or Conversation.of_prompt(
+                self._setting.format, self._chat_prompt(), self._prompt_ids
+            )
             return self._conversation
 
     def _open(self) -> tuple[str, str]:

@@ -14,6 +14,7 @@ from uuid import UUID
 
 import numpy as np
 
+from tailrace._prompt_rows import ChatPrompt, PromptRows
 from tailrace.batch import Batch, Ragged
 from tailrace.errors import InputError, RolloutError
 from tailrace.rollout.chain import Tokenizer, checked_tokens
@@ -56,6 +57,7 @@ class Source:
             )
         self._rows = prompts.copy() if type(prompts) is list else prompts  # the caller may go on editing it
         self._size = len(self._rows)
+        self._read = prompts if isinstance(prompts, PromptRows) else None  # by `read_prompts`
 
     def __len__(self) -> int:
         return self._size
@@ -91,10 +93,8 @@ class Source:
         return digest.hexdigest()
 
     def prompt(self, row: int) -> Prompt:
-        # Prompts that were read from a file know what to do when one is too long, and where it came from.
-        within = getattr(self._rows, "_within", None)
-        cells = within(row, self.context) if within else self._rows[row]
-        if within and cells.get("prompt_ids", ()) is None:
+        cells = self._rows[row] if self._read is None else self._read.__tailrace_row__(row, self.context)
+        if self._read is not None and cells.get("prompt_ids", ()) is None:
             return Prompt(row, None, (), skipped=True)
         if not isinstance(cells, Mapping):
             cells = {"prompt_ids": cells}
@@ -117,10 +117,14 @@ class Source:
         cells = {name: column[0] for name, column in self.columns([prompt]).items()}
         return {"prompt_ids": list(prompt.tokens), **cells}
 
+    def chat(self, prompt: Prompt) -> ChatPrompt | None:
+        """What the chat template was given for a prompt, if it came from `read_prompts` as text or messages."""
+        return None if self._read is None else self._read.__tailrace_chat__(prompt.row)
+
     def messages(self, prompt: Prompt, tokenizer: Tokenizer | None) -> list[dict[str, Any]]:
         """A prompt as chat messages, from its text, or else from tokens that no template has touched."""
-        if (own := getattr(self._rows, "_messages", None)) and (messages := own(prompt.row)):
-            return list(messages)
+        if chat := self.chat(prompt):
+            return chat.messages
         row = self.row(prompt)
         given = next((row[name] for name in _TEXT_COLUMNS if row.get(name)), None)
         if isinstance(given, Sequence) and all(isinstance(one, Mapping) for one in given):

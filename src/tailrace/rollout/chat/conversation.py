@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from tailrace._prompt_rows import ChatPrompt
 from tailrace._vocabulary import MARKERS, Vocabulary, unescape
 from tailrace.errors import InputError
 from tailrace.rollout.chat.bridge import Bridge, Outline
@@ -92,6 +93,7 @@ class Context:
     outline: Outline
     tools: str
     key: int
+    prefill: str = ""  # the start of the reply, with which `ids` end and `ending` does not
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +124,15 @@ class Conversation:
             raise InputError(f"template_kwargs cannot set {taken[0]} in an episode")
         self._turns: dict[int, list[_Turn]] = {}
         self._last = _Read([], (), (0,))
+        self._prompt, self._prompt_ids = ChatPrompt([], templated=False), tuple[int, ...]()
+
+    @classmethod
+    def of_prompt(cls, format: ChatFormat, prompt: ChatPrompt | None, ids: tuple[int, ...]) -> "Conversation":
+        """With the prompt's tools, template arguments and prefill. Its own messages are encoded as `ids`."""
+        conversation = cls(format, prompt.template_kwargs if prompt else None)
+        if prompt:
+            conversation._prompt, conversation._prompt_ids = prompt, ids
+        return conversation
 
     @cached_property
     def _bridge(self) -> Bridge:
@@ -129,7 +140,7 @@ class Conversation:
 
     def encode(self, messages: Sequence[object], tools: Sequence[object] | None = None) -> Context:
         """The input for the assistant's next turn. It continues the last turn's ids wherever the template allows."""
-        schemas = read_tools(tools)
+        schemas = read_tools(self._prompt.tools if tools is None else tools)
         _, history, keys = self._read(messages)
         at = next((at for at in reversed(range(len(history))) if history[at].role == "assistant"), None)
         turn = None if at is None else self._find(history[: at + 1], keys[at + 1], messages[at], schemas)
@@ -142,12 +153,24 @@ class Conversation:
                 glue = self._bridge.glue(history, at, turn.context.outline, schemas, turn.stop)
         else:
             outline = Outline().extended(history)
+        # The prefill opens the turn that answers the prompt, and no later one.
+        prefill = (
+            self._prompt.prefill
+            if self._prompt.prefill and turn is None and _replies(messages) == _replies(self._prompt.messages)
+            else ""
+        )
         if turn is not None and glue is not None:
             ending, ids = glue.text, turn.context.ids + (turn.tokens + glue.ids)
         else:
             ending, ids = self._bridge.fresh(history, schemas)
+            if self._is_prompt(
+                messages, schemas
+            ):  # whose ids a render need not give: it may have come templated
+                ids = self._prompt_ids
+            elif prefill:
+                ids = tuple(self._bridge.template.vocabulary.encode(ending + prefill))
         self._format.parser(self._bridge.template, schemas)  # fails now, rather than after the sampling
-        return Context(ids, ending, history, outline, schemas, keys[-1])
+        return Context(ids, ending, history, outline, schemas, keys[-1], prefill)
 
     def reply(
         self,
@@ -171,6 +194,7 @@ class Conversation:
         spellings = {form for one in stop if one for form in (one, template.vocabulary.escape(one))}
         if cuts := [at for one in spellings if (at := text.find(one)) >= 0]:
             text, end = text[: min(cuts)], ""
+        text = context.prefill + text
 
         reply = split_reasoning(text, context.ending, template.reasoning_tags)
         parser = self._format.parser(template, context.tools)
@@ -188,6 +212,10 @@ class Conversation:
         turn = _Turn(context, tokens, message, end, returned)
         self._turns.setdefault(hash((context.key, message.key())), []).append(turn)
         return returned
+
+    def _is_prompt(self, messages: Sequence[object], tools: str) -> bool:
+        prompt = self._prompt
+        return prompt.templated and list(messages) == prompt.messages and tools == read_tools(prompt.tools)
 
     def _read(self, messages: Sequence[object]) -> _Read:
         if not (isinstance(messages, list | tuple) and messages):
@@ -224,6 +252,10 @@ class Conversation:
             if turn.context.tools == tools and (sampled == history or all(map(_same, history, sampled))):
                 return turn
         return None
+
+
+def _replies(messages: Sequence[object]) -> int:
+    return sum(role_of(message) == "assistant" for message in messages)
 
 
 def _same(given: Message, sampled: Message) -> bool:

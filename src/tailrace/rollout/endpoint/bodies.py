@@ -46,7 +46,7 @@ class Body(msgspec.Struct, kw_only=True):
 
     def offered(self, tools: list[Json]) -> list[Json] | None:
         """A model that may call nothing is shown no tools, so that it answers in text."""
-        return None if self.tool_choice == "none" else tools or None
+        return [] if self.tool_choice == "none" else tools or None
 
 
 def text_of(content: str | list[Part] | None, param: str) -> str | None:

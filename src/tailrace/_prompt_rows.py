@@ -1,0 +1,33 @@
+"""What a rollout asks of `Prompts`. It is here because neither of their packages may import the other."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+Cell = Any  # whatever a user's file holds
+Row = dict[str, Cell]
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    """A prompt as the chat template gets it. `prefill` is the text that follows the template's own.
+
+    `templated` is false where the row's `prompt_ids` are plain text, and so not the tokens of this chat.
+    """
+
+    messages: list[Row]
+    tools: Sequence[Row] = ()
+    template_kwargs: Mapping[str, object] = field(default_factory=dict)
+    prefill: str = ""
+    templated: bool = True
+
+
+@runtime_checkable
+class PromptRows(Protocol):
+    """Prompts that know where they came from, and what to do when one is too long."""
+
+    def __tailrace_row__(self, index: int, context: int | None) -> Row:
+        """A row for engines of this context. Its `prompt_ids` are None if it is skipped."""
+
+    def __tailrace_chat__(self, index: int) -> ChatPrompt | None:
+        """A row's prompt for an episode, or None if it is token ids."""

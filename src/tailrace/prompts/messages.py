@@ -1,0 +1,216 @@
+"""A prompt's cell as text, token ids or chat messages, and a row's tools, in the one form that templates take."""
+
+import json
+import re
+from contextlib import suppress
+from typing import TypeGuard
+
+from tailrace._prompt_rows import Cell, Row
+from tailrace.errors import InputError
+from tailrace.prompts.cells import (
+    MEDIA_NAME,
+    as_text,
+    checked_text,
+    listed,
+    media_error,
+    parsed,
+    without_nulls,
+)
+
+Content = str | list[int] | list[Row]
+
+# Other formats' names for a role, and for a message's keys. Many templates drop a role that they do not know.
+ROLES = {
+    "human": "user",
+    **dict.fromkeys(["gpt", "chatgpt", "bing", "bard"], "assistant"),
+    **dict.fromkeys(["function", "function_response", "observation"], "tool"),
+}
+KEYS = {"from": "role", "value": "content"}  # ShareGPT
+PART_KEYS = ("text", "value", "content")  # where a part of a message's content keeps its text
+REQUEST_KEYS = ("input", "messages")  # where a request to OpenAI's API keeps its chat
+_LISTED_DICTS = re.compile(r"""\s*\[\s*\{\s*\\?["']""")
+_ROLE_KEY = re.compile(r"""["'](role|from)\\?["']\s*:""")
+
+
+def read_content(cell: Cell, *, ids: bool = False, from_arrow: bool = False) -> Content:
+    """With `ids`, text is a list of token ids. With `from_arrow`, a null among a call's arguments is padding."""
+    if isinstance(cell, str):
+        if not cell.strip():
+            raise InputError("the prompt is empty")
+        if ids:
+            cell = _token_ids(cell)
+        elif not holds_chat(cell):
+            return checked_text(cell)
+        elif isinstance(cell := parsed(checked_text(cell)), str):
+            raise InputError(f"this looks like chat messages, but is not whole JSON: {cell!r:.60}")
+    cell = listed(cell)
+    if isinstance(cell, dict) and "role" in cell:
+        cell = [cell]
+    if not isinstance(cell, list | None):
+        raise InputError(f"a prompt must be text, chat messages or token ids, not {cell!r:.60}")
+    if not cell:
+        raise InputError("the prompt is empty")
+    if all(type(token) is int for token in cell):
+        return cell
+    messages: list[Row] = []
+    for given in cell:
+        _add_message(messages, given, from_arrow)
+    if messages and messages[-1]["role"] == "assistant":  # the answer, which the model must not see
+        messages.pop()
+    if not any(message["content"].strip() for message in messages):
+        raise InputError("the prompt is empty" if messages else "the chat holds only an answer")
+    return messages
+
+
+def holds_chat(cell: Cell) -> bool:
+    """Whether a cell is chat messages, or text that spells them."""
+    if isinstance(cell, str):
+        return bool(_LISTED_DICTS.match(cell) and _ROLE_KEY.search(cell))
+    first = cell[0] if isinstance(cell := listed(cell), list) and cell else cell
+    return isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
+
+
+def is_chat(content: Content) -> TypeGuard[list[Row]]:
+    return isinstance(content[0], dict)
+
+
+def question_of(content: Content) -> str:
+    """The text that the model is to answer: of a chat, its last user's message."""
+    if is_chat(content):
+        return str(content[_question_index(content)]["content"])
+    return content if isinstance(content, str) else ""
+
+
+def with_question(content: Content, text: str) -> Content:
+    """With `text` in place of `question_of(content)`."""
+    if not is_chat(content):
+        return checked_text(text)
+    at = _question_index(content)
+    return [*content[:at], content[at] | {"content": checked_text(text)}, *content[at + 1 :]]
+
+
+def with_system(messages: list[Row], system: str) -> list[Row]:
+    """`system` goes before the chat's own system text, in one message, since many templates take only one."""
+    if not system:
+        return messages
+    first = messages[0]
+    if first["role"] not in ("system", "developer"):
+        return [{"role": "system", "content": system}, *messages]
+    if first["content"].strip().startswith(system.strip()):
+        return messages
+    return [first | {"content": "\n\n".join(filter(None, [system, first["content"]]))}, *messages[1:]]
+
+
+def read_tools(cell: Cell) -> list[Row] | None:
+    """OpenAI's schemas of functions. None if the cell holds something else, such as the tools' names."""
+    given = parsed(cell)
+    tools = []
+    for tool in given if isinstance(given, list) else [given]:
+        tool = without_nulls(parsed(tool), keep=("default", "const"))
+        if isinstance(tool, dict) and "function" not in tool:  # the Responses API has no such level
+            function = {key: item for key, item in tool.items() if key not in ("type", "strict")}
+            tool = {"type": "function", "function": function}
+        if not (
+            isinstance(tool, dict) and isinstance(tool["function"], dict) and tool["function"].get("name")
+        ):
+            return None
+        if isinstance(parameters := tool["function"].get("parameters"), str):
+            tool["function"]["parameters"] = parsed(parameters)
+        tools.append(tool)
+    return tools
+
+
+def _question_index(messages: list[Row]) -> int:
+    users = [at for at, message in enumerate(messages) if message["role"] == "user"]
+    return users[-1] if users else len(messages) - 1
+
+
+def _token_ids(text: str) -> list[int]:
+    if not re.fullmatch(r"\[?[\d,\s]*\]?", text.strip(), re.ASCII):
+        raise InputError(f"token ids must be whole numbers, not {text!r:.60}")
+    return [int(token) for token in re.findall(r"\d{1,18}", text)]
+
+
+def _add_message(messages: list[Row], given: Cell, from_arrow: bool) -> None:
+    # Arrow gives each message the keys of all, as nulls, and templates ask whether a key is there.
+    message = {key: item for key, item in given.items() if item is not None} if type(given) is dict else {}
+    if not (len(message) == 2 and "role" in message and "content" in message):
+        kind = message.get("type")
+        if kind == "reasoning":  # of an earlier turn, which templates leave out as well
+            return
+        message = _from_other_formats(message, from_arrow)
+        if kind == "function_call" and messages and messages[-1]["role"] == "assistant":
+            # The Responses API has an item for each call of one turn.
+            messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
+            return
+    if not (isinstance(message.get("role"), str) and ("content" in message or "tool_calls" in message)):
+        raise InputError(f"a chat message needs `role` and `content`, not {given!r:.60}")
+    role = message["role"].strip().lower()
+    if role == "function_call":  # ShareGPT has the calls as the text of a turn
+        role, message = "assistant", {"tool_calls": _calls(message.get("content"), from_arrow)}
+    role = ROLES.get(role, role)
+    messages.append(message | {"role": role, "content": _text_of(message.get("content", ""), role)})
+
+
+def _from_other_formats(message: Row, from_arrow: bool) -> Row:
+    """A message that has more than a role and content, or other names for them."""
+    if key := next((key for key in message if MEDIA_NAME.fullmatch(str(key)) and message[key]), None):
+        raise media_error(f"a message's {key!r}")
+    if message.get("type") == "function_call":
+        call = {
+            "id": message.get("call_id"),
+            "name": message.get("name"),
+            "arguments": message.get("arguments"),
+        }
+        message = {"role": "assistant", "tool_calls": [call]}
+    elif message.get("type") == "function_call_output":
+        message = {
+            "role": "tool",
+            "content": message.get("output", ""),
+            "tool_call_id": message.get("call_id", ""),
+        }
+    for theirs, ours in KEYS.items():
+        if theirs in message and ours not in message:
+            message[ours] = message.pop(theirs)
+    if calls := listed(message.pop("tool_calls", None)) or message.pop("function_call", None):
+        message |= {"tool_calls": calls} if (calls := _calls(calls, from_arrow)) else {}
+    return message
+
+
+def _calls(cell: Cell, from_arrow: bool) -> list[Row]:
+    """With arguments as a dict, which OpenAI's format has as JSON text."""
+    given, calls = parsed(cell), []
+    for call in given if isinstance(given, list) else [given]:
+        call = {key: item for key, item in call.items() if item is not None} if type(call) is dict else {}
+        if "function" not in call:
+            function = {key: call.pop(key) for key in ("name", "arguments") if key in call}
+            call |= {"type": "function", "function": function}
+        if not (isinstance(call["function"], dict) and call["function"].get("name")):
+            raise InputError(f"a tool call needs a function's `name` and `arguments`, not {cell!r:.60}")
+        arguments = call["function"].get("arguments") or {}
+        if isinstance(arguments, str):
+            with suppress(ValueError, RecursionError):  # a chat may show a model's broken call
+                arguments = json.loads(arguments)
+        elif from_arrow:
+            arguments = without_nulls(arguments)
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return calls
+
+
+def _text_of(content: Cell, role: str) -> str:
+    if isinstance(content, str):
+        return checked_text(content)
+    parts = [_text_of_part(part) for part in given] if isinstance(given := listed(content), list) else [None]
+    if all(isinstance(part, str) for part in parts):
+        return checked_text("".join(map(str, parts)))
+    if role == "tool":  # a result may be any data
+        return checked_text(as_text(content))
+    raise InputError(f"a message's content must be text, not {content!r:.60}")
+
+
+def _text_of_part(part: Cell) -> Cell:
+    if not isinstance(part, dict):
+        return part
+    if not str(part.get("type") or "text").endswith("text"):
+        raise media_error(f"a part of type {part['type']!r:.40}")
+    return next((part[key] for key in PART_KEYS if part.get(key) is not None), None)
