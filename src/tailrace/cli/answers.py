@@ -9,7 +9,7 @@ from fractions import Fraction
 
 from tailrace.cli.numbers import Number, final_number, last_box, only_number
 from tailrace.errors import InputError
-from tailrace.prompts.tables import Table
+from tailrace.prompts.rows import PromptTable
 from tailrace.prompts.text import column_key
 
 # Where the answer is looked for, in this order. A dot leads into a column of dicts.
@@ -23,7 +23,7 @@ Check = Callable[[str], bool]  # whether a response is right
 class Answers:
     """The answer of each row of a prompt file. Without `column`, it has one of the usual names."""
 
-    def __init__(self, table: Table, column: str | None) -> None:
+    def __init__(self, table: PromptTable, column: str | None) -> None:
         self._table = table
         wanted = USUAL_COLUMNS if column is None else [column]
         path = next(filter(None, map(self._path_of, wanted)), None)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from tailrace.cli import functions
 from tailrace.cli.answers import BUILT_IN, Answers
 from tailrace.errors import InputError
-from tailrace.prompts.tables import Table
+from tailrace.prompts.rows import PromptTable
 from tailrace.rollout.chain import Tokenizer
 from tailrace.rollout.scorer import Scored, Scorer, pool_of, samples_of
 from tailrace.runs.layout import Settings
@@ -51,7 +51,7 @@ class _BuiltIn(Score):
 
 
 class _Function(Score):
-    def __init__(self, name: str, table: Table, answers: Answers | None, timeout: float | None) -> None:
+    def __init__(self, name: str, table: PromptTable, answers: Answers | None, timeout: float | None) -> None:
         function = functions.load("--score", name, ("sample",))
         self._table, self._answers = table, answers
         self._scorer = Scorer(function, timeout=timeout or TIMEOUT)
@@ -78,7 +78,7 @@ class _Function(Score):
 
 def choose_score(
     name: str,
-    table: Table,
+    table: PromptTable,
     limit: int | None,
     *,
     answer_column: str | None,

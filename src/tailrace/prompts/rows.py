@@ -36,7 +36,7 @@ class PromptTable:
         if not table.size:
             raise InputError(f"{self.name} holds no prompts")
         try:
-            self.columns = list(self._cells(0) if transform else table.columns)
+            self.columns = list(self.row(0) if transform else table.columns)
             self._first = self._columns(tuple(self.columns))
         except InputError as error:
             raise InputError(f"{self.place(0) if transform else self.name}: {error}") from error.__cause__
@@ -47,7 +47,7 @@ class PromptTable:
 
     def read(self, row: int) -> tuple[Row, Prompt]:
         """A copy of the row's cells, and its prompt. The caller adds the place to an error."""
-        cells = self._cells(row)
+        cells = self.row(row)
         return cells, (self._columns(tuple(cells)) if self._transform else self._first).read(cells)
 
     @cached_property
@@ -61,7 +61,7 @@ class PromptTable:
             digest = hashlib.sha256()
             for row in rows:
                 with suppress(InputError):
-                    digest.update(json.dumps(self._cells(row), default=json_default, skipkeys=True).encode())
+                    digest.update(json.dumps(self.row(row), default=json_default, skipkeys=True).encode())
             return self._table.digest(self._table.columns), [
                 self._prompt_column,
                 self._prompt_format,
@@ -82,7 +82,8 @@ class PromptTable:
     def __setstate__(self, state: Row) -> None:
         vars(self).update(state, _transform=pickle.loads(state["_transform"]))
 
-    def _cells(self, row: int) -> Row:
+    def row(self, row: int) -> Row:
+        """A copy of its cells, as the transform leaves them."""
         cells: Row = writable({**dict.fromkeys(self._table.columns), **self._table.row(row)})
         if self._transform is None:
             return cells
