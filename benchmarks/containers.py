@@ -1,4 +1,4 @@
-"""Batch beside a memcpy, verl's DataProto and a jagged TensorDict, on one thread. See docs/batches.md.
+"""Batch beside a memcpy, verl's DataProto and a jagged TensorDict, on one thread. See docs/benchmarks.md.
 
 Runs in the peers' environment, prints Markdown tables, and exits 1 if a target is missed. Arguments choose
 among the parts: speed, memory, growth.

@@ -1,4 +1,4 @@
-"""`plan` beside verl's partitioner and micro-batcher, and against lower bounds. See docs/plans.md.
+"""`plan` beside verl's partitioner and micro-batcher, and against lower bounds. See docs/benchmarks.md.
 
 Runs in the peers' environment, prints Markdown tables, and exits 1 if a target is missed.
 """

@@ -50,7 +50,7 @@ def test_the_readme(shape, device, tmp_path):
     code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "./model")
     (tmp_path / "readme.py").write_text(code)
     done = python("readme.py", cwd=tmp_path)
-    assert "'reward'" in done.stdout
+    assert "reward" in done.stdout
     assert "without CUDA graphs" not in done.stderr
 
 

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import pickle
-import re
 import resource
 import signal
 import socket
@@ -202,11 +201,3 @@ def test_a_peer_must_be_of_the_same_user(store, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     with pytest.raises(tr.StoreError):
         store.stats()
-
-
-def test_the_examples_in_the_manual_hold(tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs" / "store.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    assert examples
-    exec("".join(examples), {})

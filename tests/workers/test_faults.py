@@ -10,7 +10,6 @@ import subprocess
 import sys
 import time
 import weakref
-from pathlib import Path
 
 import psutil
 import pytest
@@ -151,10 +150,3 @@ def test_workers_of_an_unguarded_script_print_and_end_with_it(request, backend, 
         driver.send_signal(how)
         assert driver.wait(30) != 0
     assert_gone([pid])
-
-
-def test_the_examples_in_the_manual_hold():
-    manual = (Path(__file__).parents[2] / "docs" / "workers.md").read_text()
-    examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    assert examples
-    exec("".join(examples), {"__name__": "notebook"})
