@@ -113,7 +113,7 @@ def test_the_readme_quotes_its_figures_from_the_benchmarks():
 
 
 def test_every_benchmark_has_its_section():
-    names = set(re.findall(r"\bbench-(\w+)", (ROOT / "Makefile").read_text())) - {"gpu"}
+    names = set(re.findall(r"\bbench-([a-z_]+)", (ROOT / "Makefile").read_text())) - {"gpu"}
     assert names == set(re.findall(r"^## ([a-z_]+)$", (ROOT / "docs" / "benchmarks.md").read_text(), re.M))
 
 
