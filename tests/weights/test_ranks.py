@@ -1,16 +1,23 @@
 """Two real ranks over gloo publish one snapshot."""
 
+import multiprocessing
+import os
 import resource
+import signal
 from pathlib import Path
+from unittest import mock
 
 import loopback
 import pytest
 import torch
 from architectures import LIKE_LLAMA, SUPPORTED
+from scripted import wait_until
+from shared_memory import holders, open_snapshots
 
 import tailrace as tr
 
 pytest.importorskip("peft")
+pytestmark = pytest.mark.slow
 
 BUCKET = 4 << 20
 # The embedding alone is eight buckets, and its rows do not split evenly.
@@ -109,3 +116,49 @@ def test_pairs_of_shards(ranks):
     expected, _ = ranks.prepare("llama", LIKE_LLAMA, "fsdp")
     first, second = ranks.publish(pairs=True)
     assert first.id == second.id and first.specs == expected.specs
+
+
+def publish_until_killed(rank, victim, store, test):
+    """The victim stops at its third gather, until it is killed. The other reports its error, and keeps it."""
+    from torch.distributed.fsdp import fully_shard
+
+    def gather(*arguments):
+        if rank == victim and counted.call_count == 3:
+            test.send("halfway")
+            signal.pause()
+        return real(*arguments)
+
+    torch.distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4)))
+    fully_shard(model, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+    real = torch.distributed.all_gather
+    with mock.patch.object(torch.distributed, "all_gather", side_effect=gather) as counted:
+        try:
+            tr.Weights.of(model)
+        except Exception as error:
+            test.send(error)
+            signal.pause()
+
+
+@pytest.mark.parametrize("victim", [0, 1], ids=["the writer", "the other"])
+def test_a_rank_that_is_killed_gives_the_other_an_error_and_leaves_no_memory(victim, tmp_path):
+    context = multiprocessing.get_context("spawn")
+    reports, theirs = context.Pipe()
+    code = "import runpy; runpy.run_path(path)['publish_until_killed'](*arguments)"
+    given = [{"path": __file__, "arguments": (rank, victim, tmp_path / "store", theirs)} for rank in range(2)]
+    processes = [context.Process(target=exec, args=(code, names)) for names in given]
+    with loopback.environment():
+        try:
+            for process in processes:
+                process.start()
+            assert reports.poll(300) and reports.recv() == "halfway"
+            (number,) = open_snapshots(processes[0].pid)
+            os.kill(processes[victim].pid, signal.SIGKILL)
+            assert reports.poll(120)
+            assert isinstance(error := reports.recv(), tr.WorkerError) and "a rank has died" in str(error)
+            wait_until(lambda: not holders(number))
+            assert processes[1 - victim].is_alive()
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()

@@ -6,7 +6,6 @@ import pickle
 import resource
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import tiny
@@ -15,9 +14,10 @@ import transformers
 from architectures import LIKE_LLAMA, SUPPORTED, build
 from safetensors.torch import load_file
 from scripted import wait_until
+from shared_memory import holders, inode, open_snapshots
 
 import tailrace as tr
-from tailrace.weights import Outline, memory, weight_files
+from tailrace.weights import Outline, memory, weight_files, writer
 
 peft = pytest.importorskip("peft")
 
@@ -30,21 +30,6 @@ def assert_same(found, expected):
     assert found.keys() == expected.keys()
     for name, tensor in expected.items():
         assert found[name].dtype == tensor.dtype and torch.equal(found[name], tensor), name
-
-
-def inode(weights):
-    return (weights.folder / "model.safetensors").stat().st_ino
-
-
-def holds(number, pid="self"):
-    """Whether a process has the file of this inode open."""
-    for path in Path(f"/proc/{pid}/fd").iterdir():
-        try:
-            if path.readlink().is_relative_to("/dev/shm") and path.stat().st_ino == number:
-                return True
-        except OSError:
-            continue
-    return False
 
 
 @pytest.mark.parametrize("kind", SUPPORTED)
@@ -119,18 +104,44 @@ def test_too_little_shared_memory():
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+def test_a_large_model_whose_pages_a_second_thread_allocates():
+    network = torch.nn.Sequential(*(torch.nn.Linear(1000, 1001) for _ in range(6)))
+    weights = tr.Weights.of(network)
+    assert weights.nbytes > writer.LARGE
+    assert_same(load_file(weights.folder / "model.safetensors"), network.state_dict())
+
+
+def test_an_error_halfway_keeps_no_memory_though_its_traceback_is_kept():
+    def pairs():
+        yield "a", torch.ones(2)
+        begun.extend(open_snapshots() - before)
+        raise KeyboardInterrupt
+
+    before, begun = open_snapshots(), []
+    with pytest.raises(KeyboardInterrupt) as caught:
+        tr.Weights.of(pairs())
+    (number,) = begun
+    wait_until(lambda: caught.tb and not holders(number))
+
+
+def test_only_weights_of_makes_one():
+    with pytest.raises(tr.InputError, match=r"Weights\.of"):
+        tr.Weights(tiny.model())
+
+
 def test_it_is_private_and_goes_with_its_last_handle():
     weights = tr.Weights.of(tiny.model())
     folder, number, other = weights.folder, inode(weights), copy.deepcopy(weights)
     assert not (folder.stat().st_mode | (folder / "model.safetensors").stat().st_mode) & 0o077
     del weights
-    assert holds(number) and tensors(other)
+    assert holders(number) and tensors(other)
     del other
-    wait_until(lambda: not holds(number) and not folder.exists())
+    wait_until(lambda: not holders(number) and not folder.exists())
 
 
 def test_pickles_that_nobody_reads_hold_only_the_latest_snapshots():
     sent = [pickle.dumps(tr.Weights.of({"a": torch.ones(2)})) for _ in range(memory.UNREAD + 1)]
+    tr.Weights.of({"a": torch.ones(2)})  # which waits until what was let go is closed
     first, *others = map(pickle.loads, sent)
     assert all(weights.specs for weights in others)
     with pytest.raises(tr.InputError, match="was gone"):
@@ -158,13 +169,14 @@ sys.stdin.read()
 """
 
 
+@pytest.mark.slow
 def test_a_handle_outlives_its_maker_and_a_kill_leaves_no_memory():
     with subprocess.Popen(
         [sys.executable, "-c", MAKER], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as maker:
         try:
             weights, left = pickle.load(maker.stdout)
-            wait_until(lambda: not holds(inode(weights), maker.pid))
+            wait_until(lambda: maker.pid not in holders(inode(weights)))
             # Without a name, nothing but a live process can keep it.
             assert (left / "model.safetensors").stat().st_nlink == 0
         finally:
@@ -216,6 +228,7 @@ def test_an_outline_refuses_all_but_its_own_model():
         (build("llama", options | {"num_hidden_layers": 3}), "which has 'model.layers.2"),
         (build("llama", LIKE_LLAMA), "tied here"),
         (build("mistral", options), "a 'mistral'"),
+        (state | {"model.norm.weight": state["model.norm.weight"].int()}, "quantized.*norm"),
     ]:
         with pytest.raises(tr.InputError, match=reason):
             outline.check(tr.Weights.of(other))

@@ -81,8 +81,6 @@ class Control:
         else:
             content = folder if isinstance(folder, Weights) else Weights.of(folder)
             content.specs  # noqa: B018 (it raises if the memory is out of reach)
-        # Freeing gigabytes takes seconds, so this thread is the last to let go, once the engines serve again.
-        replaced = runtime.pool.versions.current.whole.content  # noqa: F841
         loop.run(
             runtime.updates.update(content),
             timeout,

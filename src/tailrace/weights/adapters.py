@@ -2,6 +2,7 @@
 
 A layer computes `base(x) + lora_alpha / r * B(A(x))`, with one `r` and one `lora_alpha` for all layers. Where
 a layer has its own scale or a lower rank, as under rsLoRA or `rank_pattern`, B is rescaled and both are padded.
+With r = lora_alpha = 8, a layer of rank 2 and scale 4 gets six rows of zeros in A, six columns in B, and 4 B.
 """
 
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,7 @@ from torch.nn.functional import pad
 
 from tailrace.errors import InputError
 from tailrace.weights.gather import whole
-from tailrace.weights.layout import ADAPTER_PREFIX, LORA_HALVES, plain_name
+from tailrace.weights.layout import ADAPTER_PREFIX, LORA_HALVES, Json, plain_name
 
 # Options under which the model is more than its first weights plus B(A(x)).
 _BEYOND_LORA = (
@@ -29,7 +30,7 @@ _CHANGE_THE_BASE = ("corda", "loftq", "lora_ga", "olora", "pissa")
 
 def adapter_of(
     model: Any, tensors: Mapping[str, Tensor]
-) -> tuple[dict[str, Any], dict[str, Tensor], Iterator[tuple[str, Tensor]]]:
+) -> tuple[Json, dict[str, Tensor], Iterator[tuple[str, Tensor]]]:
     """Its adapter_config.json, those of `tensors` that belong to the adapter, and the pairs to write."""
     active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
     if len(active) != 1:
@@ -47,7 +48,7 @@ def adapter_of(
     layers = {
         plain_name(path): layer
         for path, layer in model.named_modules()
-        if "lora_A" in layer._modules and name in layer.scaling
+        if "lora_A" in dict(layer.named_children()) and name in layer.scaling
     }
     rank = max(layer.r[name] for layer in layers.values())
     own, places = {}, []

@@ -7,82 +7,73 @@ learn the outcome at the end.
 import math
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, TypeGuard
 
 import msgspec
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tailrace.errors import InputError
-from tailrace.weights.memory import Address, Segment
-from tailrace.weights.writer import Piece, Writer
+from tailrace.errors import InputError, WorkerError
+from tailrace.weights.memory import Segment
+from tailrace.weights.writer import Piece, Writer, Written
 
-
-class Written(msgspec.Struct):
-    address: Address | None = None
-    nbytes: int = 0
-    id: str = ""
-    error: str = ""
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor
 
 
 def gather(
-    pairs: Iterable[tuple[str, Tensor]], *, id: str, expected: int, bucket_bytes: int, meshes: list[Any]
+    pairs: Iterable[tuple[str, Tensor]], *, expected: int, bucket_bytes: int, meshes: "list[DeviceMesh]"
 ) -> tuple[Written, Segment | None]:
     """Write the tensors. `meshes` are those that `pairs` itself gathers over. A rank elsewhere gets no segment."""
-    writer: Writer | None = None
-    written, segment = Written(id=id), None
+    writer, segment = Writer(expected if _is_first(meshes) else 0), None
     try:
-        writer = Writer(expected)
-    except InputError as error:
-        written.error = str(error)
-    for name, tensor in pairs:
-        if is_sharded(tensor) and (mesh := tensor.device_mesh) not in meshes:  # type: ignore[attr-defined]
-            meshes.append(mesh)
-        if any(any(mesh.get_coordinate()) for mesh in meshes):
-            writer = None
-        pieces = _pieces(tensor.detach(), bucket_bytes)
-        try:
-            if writer:
-                writer.add(name, tensor, pieces)
-        except InputError as error:
-            writer, written.error = None, str(error)
-        if written.error and not meshes:
-            break
-        if is_sharded(tensor):
-            while next(pieces, None):
+        for name, tensor in pairs:
+            if is_sharded(tensor) and tensor.device_mesh not in meshes:
+                meshes.append(tensor.device_mesh)
+            if not _is_first(meshes):
+                writer.stop("only the first rank writes")
+            writer.add(name, tensor, pieces := _pieces(tensor.detach(), bucket_bytes))
+            if writer.error and not meshes:
+                break
+            while is_sharded(tensor) and next(pieces, None):  # the gathers that the writer has left
                 pass
-    try:
-        if writer:
-            segment, written.nbytes = writer.finish()
-            written.address = segment.address
-    except InputError as error:
-        written.error = str(error)
-    del writer  # a traceback would keep its memory
-    if meshes:
-        mesh = max(meshes, key=lambda one: one.size())
-        written = msgspec.msgpack.decode(_broadcast(msgspec.msgpack.encode(written), mesh), type=Written)
-        segment = Segment.open(written.address) if written.address else None
-        for group in mesh.get_all_groups():  # the writer holds the memory until all have opened it
-            dist.all_reduce(arrived := torch.ones(1, device=mesh.device_type), group=group)
-            arrived.item()
-    if written.error:
-        raise InputError(written.error)
-    return written, segment
+        written, mesh = writer.finish(), max(meshes, key=lambda one: one.size(), default=None)
+        if mesh is not None:
+            written = msgspec.msgpack.decode(_broadcast(msgspec.msgpack.encode(written), mesh), type=Written)
+        if written.address is None:
+            raise InputError(written.error)
+        segment = Segment.open(written.address)
+        if mesh is not None:
+            _barrier(mesh)  # the writer holds the memory until all have opened it
+        return written, segment
+    finally:  # or else a traceback would keep the memory
+        writer.stop()
+        del segment
 
 
-def is_sharded(tensor: Tensor) -> bool:
+def is_sharded(tensor: Tensor) -> "TypeGuard[DTensor]":
     module = sys.modules.get("torch.distributed.tensor")  # importing it takes a second
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def whole(tensor: Any) -> Tensor:
-    tensor = tensor.detach()
-    full: Tensor = tensor.to(tensor.device_mesh.device_type).full_tensor() if is_sharded(tensor) else tensor
-    return full
+def whole(tensor: Tensor) -> Tensor:
+    """All of it, which for a sharded tensor is a collective."""
+    if not is_sharded(tensor):
+        return tensor.detach()
+    moved = tensor.detach().to(tensor.device_mesh.device_type)
+    assert is_sharded(moved)
+    with _collective():
+        return moved.full_tensor()
 
 
-def _pieces(tensor: Any, bucket_bytes: int) -> Iterator[Piece]:
+def _is_first(meshes: "list[DeviceMesh]") -> bool:
+    return not any(any(mesh.get_coordinate() or ()) for mesh in meshes)
+
+
+def _pieces(tensor: Tensor, bucket_bytes: int) -> Iterator[Piece]:
     if not tensor.numel():
         return
     if is_sharded(tensor):
@@ -97,7 +88,7 @@ def _pieces(tensor: Any, bucket_bytes: int) -> Iterator[Piece]:
         yield row * width, tensor[row : row + step].reshape(-1)
 
 
-def _gathered_rows(tensor: Any, axis: int, bucket_bytes: int) -> Iterator[Piece]:
+def _gathered_rows(tensor: "DTensor", axis: int, bucket_bytes: int) -> Iterator[Piece]:
     """FSDP2's layout, in rounds, so that even a tensor larger than a bucket is never whole on a rank.
 
     Of 7 rows, two ranks hold 0-3 and 4-6. At two rows each, the rounds gather (0, 1, 4, 5) and (2, 3, 6, padding).
@@ -112,21 +103,40 @@ def _gathered_rows(tensor: Any, axis: int, bucket_bytes: int) -> Iterator[Piece]
     for row in range(0, share, step):
         part = local[row : row + step]
         ours[: len(part)] = part
-        dist.all_gather(list(everyones.view(torch.uint8)), ours.view(torch.uint8), group=mesh.get_group(axis))
+        with _collective():
+            dist.all_gather(list(everyones.view(torch.uint8)), ours.view(torch.uint8), mesh.get_group(axis))
         for rank in range(ranks):
             first = rank * share + row
             if (count := min(step, share - row, rows - first)) > 0:
                 yield first * width, everyones[rank, :count].view(-1)
 
 
-def _broadcast(data: bytes, mesh: Any) -> bytes:
+@contextmanager
+def _collective() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:  # gloo has no class of its own
+        raise WorkerError(
+            f"a rank has died or not called `Weights.of`, so there is no snapshot: {error}"
+        ) from error
+
+
+@_collective()
+def _broadcast(data: bytes, mesh: "DeviceMesh") -> bytes:
     """The bytes of the mesh's first rank."""
     for group in mesh.get_all_groups():
-        source = dist.get_global_rank(group, 0)
-        dist.broadcast(size := torch.tensor([len(data)], device=mesh.device_type), source, group=group)
-        padded = list(data.ljust(int(size))[: int(size)])
-        dist.broadcast(
-            buffer := torch.tensor(padded, dtype=torch.uint8, device=size.device), source, group=group
-        )
+        source, size = dist.get_global_rank(group, 0), torch.tensor([len(data)], device=mesh.device_type)
+        dist.broadcast(size, source, group)
+        buffer = size.new_tensor(list(data.ljust(int(size))[: int(size)]), dtype=torch.uint8)
+        dist.broadcast(buffer, source, group)
         data = bytes(buffer.tolist())
     return data
+
+
+@_collective()
+def _barrier(mesh: "DeviceMesh") -> None:
+    for group in mesh.get_all_groups():
+        dist.all_reduce(arrived := torch.ones(1, device=mesh.device_type), group=group)
+        arrived.item()

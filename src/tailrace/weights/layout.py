@@ -17,6 +17,8 @@ from tailrace.errors import InputError
 if TYPE_CHECKING:
     import torch
 
+Json = dict[str, Any]  # a parsed config
+
 LENGTH = struct.Struct("<Q")
 LONGEST_HEADER = 100_000_000  # the format's own limit
 # torch's names, and the format's.
@@ -58,6 +60,10 @@ class _Entry(msgspec.Struct):
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
+
+
+def dtype_name(tensor: "torch.Tensor") -> str:
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 def plain_name(name: str) -> str:
@@ -153,29 +159,25 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def folder_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {}
+def folder_specs(folder: Path) -> dict[str, TensorSpec]:
+    specs: dict[str, TensorSpec] = {}
     for path in weight_files(folder):
-        shapes |= {
-            name: tuple(tensor.shape)
-            for name, tensor in (
-                read_header(path) if path.suffix == ".safetensors" else _torch_file(path)
-            ).items()
-        }
-    return shapes
+        specs |= read_header(path) if path.suffix == ".safetensors" else _torch_specs(path)
+    return specs
 
 
-def folder_config(folder: Path) -> dict[str, Any] | None:
+def folder_config(folder: Path) -> Json | None:
     try:
-        return msgspec.json.decode((folder / "config.json").read_bytes(), type=dict[str, Any])
+        return msgspec.json.decode((folder / "config.json").read_bytes(), type=Json)
     except (OSError, msgspec.DecodeError):  # servers read none, and transformers says what is wrong with one
         return None
 
 
-def _torch_file(path: Path) -> dict[str, Any]:
+def _torch_specs(path: Path) -> dict[str, TensorSpec]:
     import torch
 
     try:
-        return dict(torch.load(path, map_location="meta", weights_only=True))
+        tensors = dict(torch.load(path, map_location="meta", weights_only=True))
+        return {name: TensorSpec(tuple(one.shape), dtype_name(one), 0, 0) for name, one in tensors.items()}
     except Exception as error:  # zip, pickle and torch each have their own
         raise InputError(f"cannot read the weights in {str(path)!r}: {type(error).__name__}") from error

@@ -23,6 +23,7 @@ SHARED = Path("/dev/shm")
 UNREAD = 4  # how many of the latest segments a process holds for addresses that nobody has opened
 _TICKET = 16  # bytes
 _FOLDERS = "tailrace-weights-"
+_CLOSING = "tailrace-freeing"
 
 
 class Address(msgspec.Struct, frozen=True):
@@ -31,7 +32,7 @@ class Address(msgspec.Struct, frozen=True):
     machine: str
     pid: int
     descriptor: int
-    inode: tuple[int, int]  # since processes and descriptors are numbered anew
+    inode: tuple[int, int]  # to tell it from a later file, since process ids and descriptors are reused
 
     @classmethod
     def of(cls, descriptor: int) -> "Address":
@@ -75,18 +76,22 @@ class Segment:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self._folder: Path | None = None
-        weakref.finalize(self, os.close, descriptor)
+        weakref.finalize(self, _close_soon, descriptor).atexit = False
         _held[self.address.machine, self.address.inode] = self
 
     @classmethod
     def create(cls) -> "Segment":
         if not (SHARED.is_dir() and Path("/proc/self/fd").is_dir()):
             raise InputError(f"a snapshot needs Linux's {SHARED} and /proc: update the weights from a folder")
+        for thread in threading.enumerate():  # the new one may need the room that these are freeing
+            if thread.name == _CLOSING and thread.is_alive():
+                thread.join()
         with tempfile.TemporaryFile(dir=SHARED) as file:
             return cls(os.dup(file.fileno()))
 
     @classmethod
     def open(cls, address: Address) -> "Segment | None":
+        """None if the memory is on another machine, or gone."""
         if held := _held.get((address.machine, address.inode)):
             return held
         descriptor = address.open(os.O_RDONLY)
@@ -107,7 +112,7 @@ class Segment:
         """A private folder of small `files`, and a link of this `name` to the memory."""
         with _lock:
             if self._folder is None or not self._folder.is_dir():
-                _sweep()
+                _remove_dead_folders()
                 folder = Path(tempfile.mkdtemp(prefix=f"{_FOLDERS}{machine()}-{os.getpid()}-"))
                 weakref.finalize(self, _remove, folder, os.getpid())
                 (folder / name).symlink_to(self.address.path)
@@ -118,6 +123,8 @@ class Segment:
 
 
 class _Lender:
+    """Holds the segments whose addresses are on their way, until each receiver has sent its ticket back."""
+
     def __init__(self) -> None:
         self._reader, self._writer = os.pipe()
         self._lent: dict[Segment, set[bytes]] = {}  # oldest first
@@ -136,7 +143,7 @@ class _Lender:
                 self._lent = {one: left for one, sent in self._lent.items() if (left := sent - signed)}
 
 
-# These are the process's, as its descriptors are.
+# These are global because descriptors belong to the whole process.
 _held: "weakref.WeakValueDictionary[tuple[str, tuple[int, int]], Segment]" = weakref.WeakValueDictionary()
 _lender: list[_Lender] = []
 _lock = threading.Lock()
@@ -145,7 +152,7 @@ _lock = threading.Lock()
 def _after_fork() -> None:
     global _lock
     _lock = threading.Lock()
-    _lender.clear()  # its thread did not come along
+    _lender.clear()  # a fork has none of its parent's threads
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -157,13 +164,14 @@ def machine() -> str:
     return f"{boot.read_text()[:8] if boot.exists() else ''}{Path('/proc/self/ns/pid').stat().st_ino:x}"
 
 
-def free_bytes() -> int:
-    """What shared memory can still take: its own limit is often above the memory that the machine has left."""
+def require(needed: int) -> None:
+    """Refuse unless there is room. Shared memory's own limit is often above the memory that the machine has left."""
     free = shutil.disk_usage(SHARED).free
     for line in Path("/proc/meminfo").read_text().splitlines():
         if line.startswith("MemAvailable:"):
             free = min(free, int(line.split()[1]) * 1024)
-    return free
+    if needed > free:
+        raise shortage(needed, f"{free / 1e6:,.1f} MB are free")
 
 
 def shortage(needed: int, cause: str) -> InputError:
@@ -173,12 +181,20 @@ def shortage(needed: int, cause: str) -> InputError:
     )
 
 
+def _close_soon(descriptor: int) -> None:
+    """The last close frees the pages, at about 6 GB a second. Neither a trainer nor paused engines wait for that."""
+    try:
+        threading.Thread(target=os.close, args=[descriptor], name=_CLOSING, daemon=True).start()
+    except RuntimeError:  # no thread can start
+        os.close(descriptor)
+
+
 def _remove(folder: Path, owner: int) -> None:
     if os.getpid() == owner:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _sweep() -> None:
+def _remove_dead_folders() -> None:
     """Remove the folders of killed processes. They hold a config and a dead link."""
     for folder in Path(tempfile.gettempdir()).glob(f"{_FOLDERS}{machine()}-*"):
         with suppress(OSError):

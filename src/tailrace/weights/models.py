@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -13,28 +13,31 @@ from torch import Tensor, nn
 from tailrace.errors import InputError
 from tailrace.weights.adapters import adapter_of
 from tailrace.weights.gather import is_sharded, whole
-from tailrace.weights.layout import plain_name
+from tailrace.weights.layout import Json, plain_name
 from tailrace.weights.writer import size_of
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 @dataclass(kw_only=True)
 class Contents:
     pairs: Iterable[tuple[str, Tensor]]
     nbytes: int = 0  # where it is known in advance
-    meshes: list[Any] = field(default_factory=list)
-    config: dict[str, Any] | None = None
-    adapter: dict[str, Any] | None = None
+    meshes: "list[DeviceMesh]" = field(default_factory=list)
+    config: Json | None = None
+    adapter: Json | None = None
 
 
-def contents(model: Any) -> Contents:
+def contents(model: object) -> Contents:
     if not isinstance(model, nn.Module):
         pairs = model.items() if isinstance(model, Mapping) else model
         if not isinstance(pairs, Iterable) or isinstance(pairs, str | bytes | Tensor):
             raise InputError(f"weights come from a module or (name, tensor) pairs, not {model!r:.80}")
         return Contents(pairs=map(_checked, pairs))
     model = _unwrapped(model)
-    # By identity, so tied weights are there once, under their first name. The state also has FSDP2's shards
-    # where a forward pass has left the parameters gathered.
+    # Keyed by identity, so tied weights are there once, under their first name. Unlike `named_parameters`, the
+    # state has FSDP2's shards even where a forward pass has left the parameters gathered.
     state = {
         id(tensor): (name, tensor) for name, tensor in reversed(model.state_dict(keep_vars=True).items())
     }
@@ -42,16 +45,17 @@ def contents(model: Any) -> Contents:
     if getattr(model, "peft_config", None):
         adapter, tensors, pairs = adapter_of(model, tensors)
         return Contents(pairs=pairs, meshes=_meshes(tensors), adapter=adapter)
-    config = getattr(model, "config", None)
     return Contents(
         pairs=_as_in_checkpoint(model, tensors),
         nbytes=sum(map(size_of, tensors.values())),
         meshes=_meshes(tensors),
-        config=_plain_config(model) if hasattr(config, "to_json_string") else None,
+        config=_plain_config(model),
     )
 
 
-def checkpoint_layout(model: Any, tensors: Mapping[str, Tensor]) -> tuple[dict[str, str], dict[str, Tensor]]:
+def checkpoint_layout(
+    model: nn.Module, tensors: Mapping[str, Tensor]
+) -> tuple[dict[str, str], dict[str, Tensor]]:
     """The checkpoint's name for each tensor that it holds as it is, and all that it holds, on the meta device.
 
     The other tensors are converted: Mixtral's one `experts.down_proj` is saved as a `w2` for each expert.
@@ -74,7 +78,7 @@ def _as_in_checkpoint(model: nn.Module, tensors: dict[str, Tensor]) -> Iterator[
         yield from _converted(model, {name: whole(tensors[name]) for name in names}).items()
 
 
-def _converted(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _converted(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     if not hasattr(model, "save_pretrained") or getattr(model, "_weight_conversions", None) == []:
         return tensors
     from transformers.core_model_loading import revert_weight_conversion
@@ -82,17 +86,14 @@ def _converted(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return dict(revert_weight_conversion(model, tensors))
 
 
-def _unwrapped(model: Any) -> Any:
-    while True:
-        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            model = model.module
-        elif "_orig_mod" in model._modules:
-            model = model._orig_mod
-        else:
-            return model
+def _unwrapped(model: nn.Module) -> nn.Module:
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return _unwrapped(model.module)
+    compiled = dict(model.named_children()).get("_orig_mod")
+    return model if compiled is None else _unwrapped(compiled)
 
 
-def _checked(pair: Any) -> tuple[str, Tensor]:
+def _checked(pair: object) -> tuple[str, Tensor]:
     match pair:
         case (str(name), Tensor() as tensor):
             if tensor.is_meta or tensor.layout != torch.strided:
@@ -103,11 +104,13 @@ def _checked(pair: Any) -> tuple[str, Tensor]:
     )
 
 
-def _meshes(tensors: Mapping[str, Any]) -> list[Any]:
+def _meshes(tensors: Mapping[str, Tensor]) -> "list[DeviceMesh]":
     return list(dict.fromkeys(one.device_mesh for one in tensors.values() if is_sharded(one)))
 
 
-def _plain_config(model: Any) -> dict[str, Any]:
-    config: dict[str, Any] = json.loads(model.config.to_json_string(use_diff=False))
+def _plain_config(model: nn.Module) -> Json | None:
+    if (to_json := getattr(getattr(model, "config", None), "to_json_string", None)) is None:
+        return None
+    config: Json = json.loads(to_json(use_diff=False))
     config["architectures"] = config.get("architectures") or [type(model).__name__.removeprefix("FSDP")]
     return config

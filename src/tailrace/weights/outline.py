@@ -4,14 +4,17 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tailrace._checks import some
 from tailrace.errors import InputError
-from tailrace.weights.layout import folder_config, folder_shapes, lora_layers
+from tailrace.weights.layout import TensorSpec, folder_config, folder_specs, lora_layers
 from tailrace.weights.snapshot import Weights
 
-Shapes = Mapping[str, tuple[int, ...]]
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+Specs = Mapping[str, TensorSpec]
 
 # Old checkpoints hold these buffers, which loaders skip.
 _SKIPPED = ("rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
@@ -21,7 +24,8 @@ _SKIPPED = ("rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bia
 class Outline:
     """The names and shapes of a model's tensors."""
 
-    shapes: Shapes  # as its checkpoints have them
+    shapes: Mapping[str, tuple[int, ...]]  # as its checkpoints have them
+    floats: frozenset[str]  # which of those are floating point
     tied: Sequence[Sequence[str]] = ()  # names for one tensor
     renamed: Mapping[str, str]  # the checkpoint's name for each parameter or buffer that it holds as it is
     layers: Mapping[str, tuple[int, int]]  # the inputs and outputs of each layer that an adapter may change
@@ -29,7 +33,7 @@ class Outline:
     prefix: str = ""  # which the checkpoints of some base models leave out
 
     @classmethod
-    def of(cls, network: Any) -> "Outline":
+    def of(cls, network: "PreTrainedModel") -> "Outline":
         """Of a transformers model, which may be on the meta device."""
         from torch import Tensor, nn
 
@@ -50,6 +54,7 @@ class Outline:
                 layers[name] = layer.weight.shape[0], layer.weight.shape[1]
         return cls(
             shapes={name: tuple(tensor.shape) for name, tensor in saved.items()},
+            floats=frozenset(name for name, tensor in saved.items() if tensor.is_floating_point()),
             tied=[group for group in names.values() if len(group) > 1],
             renamed=renamed,
             layers=layers,
@@ -78,34 +83,35 @@ class Outline:
     def check(self, source: Path | Weights) -> None:
         """Raise `InputError` unless it is all of this model, or an adapter for it. One of tied weights is enough."""
         if isinstance(source, Path):
-            what, shapes, config = repr(str(source)), folder_shapes(source), folder_config(source)
+            what, specs, config = repr(str(source)), folder_specs(source), folder_config(source)
         else:
-            what, config = repr(source), source.config
-            shapes = {name: spec.shape for name, spec in source.specs.items()}
+            what, specs, config = repr(source), dict(source.specs), source.config
             if source.adapter:
-                return self._check_adapter(what, shapes)
+                return self._check_adapter(what, specs)
         config = (config or {}).get("text_config") or config or {}
         if self.model_type and config.get("model_type", self.model_type) != self.model_type:
             raise InputError(
                 f"{what} holds another model: a {config['model_type']!r}, not a {self.model_type!r}"
             )
-        self._check_shapes(what, shapes)
+        self._check_shapes(what, specs)
         if isinstance(source, Weights):
             self._check_ties(source)
         return None
 
-    def _check_shapes(self, what: str, shapes: Shapes) -> None:
-        shapes = {
-            self.prefix * (self.prefix + name in self.shapes) + name: one for name, one in shapes.items()
-        }
-        for name, shape in shapes.items():
-            if self.shapes.get(name, shape) != shape:
+    def _check_shapes(self, what: str, specs: Specs) -> None:
+        specs = {self.prefix * (self.prefix + name in self.shapes) + name: one for name, one in specs.items()}
+        for name, spec in specs.items():
+            if (ours := self.shapes.get(name, spec.shape)) != spec.shape:
                 raise InputError(
-                    f"{what} holds another model: {name!r} is {shape} there and {self.shapes[name]} here"
+                    f"{what} holds another model: {name!r} is {spec.shape} there and {ours} here"
                 )
-        covered = {name for group in self.tied if not shapes.keys().isdisjoint(group) for name in group}
-        unknown = [name for name in shapes if name not in self.shapes and not name.endswith(_SKIPPED)]
-        if missing := [name for name in self.shapes if name not in shapes and name not in covered]:
+            if (
+                name in self.floats and "float" not in spec.dtype
+            ):  # a loader would cast it, without its scales
+                raise InputError(f"{what} is quantized, unlike the model: {name!r} is {spec.dtype} there")
+        covered = {name for group in self.tied if not specs.keys().isdisjoint(group) for name in group}
+        unknown = [name for name in specs if name not in self.shapes and not name.endswith(_SKIPPED)]
+        if missing := [name for name in self.shapes if name not in specs and name not in covered]:
             instead = f"; it has {some(unknown)}, which the model has not" if unknown else ""
             raise InputError(
                 f"{what} lacks {len(missing)} of the model's {len(self.shapes)} tensors: {some(missing)}{instead}"
@@ -126,11 +132,11 @@ class Outline:
                         f"{weights} holds another model: {some(names)} differ there and are tied here"
                     )
 
-    def _check_adapter(self, what: str, shapes: Shapes) -> None:
-        for layer, (first, second) in lora_layers(shapes).items():
+    def _check_adapter(self, what: str, specs: Specs) -> None:
+        for layer, (first, second) in lora_layers(specs).items():
             if layer not in self.layers:
                 raise InputError(f"{what} is for another model, which has a layer {layer!r}")
-            if (sizes := (shapes[first][1], shapes[second][0])) != self.layers[layer]:
+            if (sizes := (specs[first].shape[1], specs[second].shape[0])) != self.layers[layer]:
                 raise InputError(
                     f"{what} is for another model: the inputs and outputs of {layer!r} are {sizes} there "
                     f"and {self.layers[layer]} here"

@@ -1,17 +1,16 @@
 """`Weights`: the handle of a snapshot."""
 
 import json
-import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import msgspec
 
 from tailrace._checks import whole_number
 from tailrace.errors import InputError
-from tailrace.weights.layout import TensorSpec, read_header, read_tensors
+from tailrace.weights.layout import Json, TensorSpec, read_header, read_tensors
 from tailrace.weights.memory import Address, Receipt, Segment, machine
 
 if TYPE_CHECKING:
@@ -19,11 +18,15 @@ if TYPE_CHECKING:
 
 BUCKET_BYTES = 256 << 20
 
+Tensors: TypeAlias = "torch.nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]"
 
-class _Handle(msgspec.Struct, kw_only=True):
+
+class _Handle(msgspec.Struct):
+    """What travels between processes."""
+
     id: str
     nbytes: int
-    config: str  # JSON
+    config: str  # as JSON, like `adapter`
     adapter: str
     address: Address
     receipt: Receipt | None = None
@@ -36,21 +39,26 @@ class Weights:
     open. The memory is freed when the last handle is dropped or its process ends.
     """
 
-    id: str  # 32 hex digits, new for each snapshot
-    nbytes: int
-    config: dict[str, Any] | None  # as in config.json, if it came from a transformers model
-    adapter: dict[str, Any] | None  # as in adapter_config.json, if it holds only a LoRA adapter
-    _handle: _Handle
-    _segment: Segment | None
-
-    def __init__(self) -> None:
-        raise InputError("make a snapshot with Weights.of(model)")
+    def __init__(self, handle: object = None, segment: Segment | None = None) -> None:
+        if not isinstance(handle, _Handle):
+            raise InputError("make a snapshot with Weights.of(model)")
+        self._handle, self._segment = handle, segment
+        self.id: str = handle.id  # 32 hex digits, new for each snapshot
+        self.nbytes: int = handle.nbytes
+        self.config: Json | None = json.loads(handle.config)  # config.json, of a transformers model
+        self.adapter: Json | None = json.loads(
+            handle.adapter
+        )  # adapter_config.json, if it is only a LoRA adapter
 
     @classmethod
-    def of(cls, model: Any, *, bucket_bytes: int = BUCKET_BYTES) -> "Weights":
+    def of(cls, model: Tensors, *, bucket_bytes: int = BUCKET_BYTES) -> "Weights":
         """Copy a module's tensors, or (name, tensor) pairs, `bucket_bytes` at a time. Training may then go on.
 
-        Of a PEFT model, only the adapter is copied. Under FSDP2 every rank calls this, and all get the same one.
+        Of a PEFT model, only the adapter is copied. Under FSDP2 every rank calls this, and all get the same
+        snapshot. If one of them dies meanwhile, the others raise `WorkerError`.
+
+            weights = tr.Weights.of(model)  # in a worker, which returns it
+            rollout.update_weights(weights)  # in the driver
         """
         from tailrace.weights.gather import gather
         from tailrace.weights.models import contents
@@ -58,20 +66,11 @@ class Weights:
         bucket_bytes = whole_number("bucket_bytes", bucket_bytes, 1)
         found = contents(model)
         written, segment = gather(
-            found.pairs,
-            id=secrets.token_hex(16),
-            expected=found.nbytes,
-            bucket_bytes=bucket_bytes,
-            meshes=found.meshes,
+            found.pairs, expected=found.nbytes, bucket_bytes=bucket_bytes, meshes=found.meshes
         )
         assert written.address is not None
         config, adapter = json.dumps(found.config), json.dumps(found.adapter)
-        return _weights(
-            _Handle(
-                id=written.id, nbytes=written.nbytes, config=config, adapter=adapter, address=written.address
-            ),
-            segment,
-        )
+        return cls(_Handle(written.id, written.nbytes, config, adapter, written.address), segment)
 
     @cached_property
     def specs(self) -> Mapping[str, TensorSpec]:
@@ -80,7 +79,7 @@ class Weights:
 
     @property
     def folder(self) -> Path:
-        """It in the layout of `save_pretrained`, a model's or an adapter's, for as long as this handle lives.
+        """The snapshot as a folder in the layout of `save_pretrained`, for as long as this handle lives.
 
         Its safetensors file is a link into /proc, so only this user's processes in this container can open it.
         """
@@ -105,9 +104,9 @@ class Weights:
     def __repr__(self) -> str:
         return f"<Weights {self.id[:8]}: {'an adapter' if self.adapter else 'a model'} of {self.nbytes / 1e6:,.1f} MB>"
 
-    def __reduce__(self) -> tuple[Any, tuple[bytes]]:
+    def __reduce__(self) -> tuple[Callable[[bytes], "Weights"], tuple[bytes]]:
         handle = self._handle
-        if self._segment:  # or else it only passes through this machine
+        if self._segment:  # without one, the handle only passes through this machine
             handle = msgspec.structs.replace(
                 handle, address=self._segment.address, receipt=self._segment.lend()
             )
@@ -128,9 +127,8 @@ class Weights:
 
 def encode_handle(weights: Weights) -> bytes:
     """For `decode_handle` in another process, while the caller holds `weights`."""
-    return msgspec.msgpack.encode(
-        msgspec.structs.replace(weights._handle, address=weights._opened().address, receipt=None)
-    )
+    handle, segment = weights._handle, weights._opened()  # noqa: SLF001
+    return msgspec.msgpack.encode(msgspec.structs.replace(handle, address=segment.address, receipt=None))
 
 
 def decode_handle(data: bytes) -> Weights:
@@ -138,12 +136,4 @@ def decode_handle(data: bytes) -> Weights:
     segment = Segment.open(handle.address)
     if segment and handle.receipt:
         handle.receipt.sign()
-    return _weights(handle, segment)
-
-
-def _weights(handle: _Handle, segment: Segment | None) -> Weights:
-    weights = object.__new__(Weights)
-    weights._handle, weights._segment = handle, segment
-    weights.id, weights.nbytes = handle.id, handle.nbytes
-    weights.config, weights.adapter = json.loads(handle.config), json.loads(handle.adapter)
-    return weights
+    return Weights(handle, segment)

@@ -38,8 +38,7 @@ class _PackedHalves(nn.Module):
 
 def packed(*layers: nn.Linear) -> nn.Module:
     """One layer whose output is those of `layers`, side by side. It shares no memory with them."""
-    weights = [layer.weight.detach() for layer in layers]
-    weight = torch.cat(weights) if len(layers) > 1 else weights[0].contiguous()
+    weight = _stacked([layer.weight.detach() for layer in layers])
     bias = None if layers[0].bias is None else torch.cat([layer.bias.detach() for layer in layers])
     if torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
         if weight.dtype == torch.float32:
@@ -48,7 +47,7 @@ def packed(*layers: nn.Linear) -> nn.Module:
         if weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported():
             return _Packed(weight, bias)
     plain = nn.Linear(weight.shape[1], weight.shape[0], bias=bias is not None, device="meta")
-    plain.weight = nn.Parameter(weight if len(layers) > 1 else weight.clone(), requires_grad=False)
+    plain.weight = nn.Parameter(weight.clone(), requires_grad=False)
     if bias is not None:
         plain.bias = nn.Parameter(bias, requires_grad=False)
     return plain
@@ -62,6 +61,17 @@ def linear_layers(network: nn.Module) -> list[tuple[nn.Module, str, nn.Linear]]:
         for name, layer in parent.named_children()
         if type(layer) is nn.Linear
     ]
+
+
+def _stacked(weights: list[Tensor]) -> Tensor:
+    """Their rows together. That takes no copy where they follow each other in memory, as in a snapshot."""
+    first = weights[0]
+    storage, end = first.untyped_storage().data_ptr(), first.data_ptr()
+    for one in weights:
+        if not one.is_contiguous() or (one.untyped_storage().data_ptr(), one.data_ptr()) != (storage, end):
+            return torch.cat(weights)
+        end += one.nbytes
+    return first.as_strided((sum(map(len, weights)), first.shape[1]), (first.shape[1], 1))
 
 
 def _fits_in_halves(weight: Tensor) -> bool:
