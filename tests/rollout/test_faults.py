@@ -295,3 +295,43 @@ def test_with_every_engine_down_at_the_start_the_error_comes_at_once():
     with pytest.raises(tr.EngineError, match="it is dead"), tr.Rollout(engines):
         pass
     assert all(engine.closed for engine in engines)
+
+
+class Launched(Virtual):
+    """It runs a process of its own, whose later starts take `seconds` and then raise `error`, if any."""
+
+    def __init__(self, seconds, error=None):
+        super().__init__(restart_seconds=2000)
+        self.seconds, self.error = seconds, error
+
+    async def start(self, **place):
+        if self.starts:
+            await asyncio.sleep(self.seconds)
+            if self.error:
+                raise self.error
+            self.dead, self.delay = False, lambda _: 0.1
+        return await super().start(**place)
+
+
+@pytest.mark.parametrize("fault", ["dies", "hangs but passes its health check"])
+def test_a_lone_engine_is_waited_for_while_it_restarts(fault):
+    with tr.Rollout([engine := Launched(1500)]) as rollout:
+        rollout.update_weights("/new")
+        engine.dead, engine.delay = fault == "dies", lambda _: 1e9
+        assert len(rollout.generate(PROMPTS)) == 12
+    assert (engine.starts, engine.weights) == (2, [Path("/new")])
+
+
+@pytest.mark.parametrize(
+    ("engine", "reason", "seconds"),
+    [
+        (lambda: Launched(300, tr.EngineError("no GPU")), "no GPU", 300),
+        (lambda: Launched(1e9), "no answer", 2000),
+    ],
+)
+def test_the_wait_ends_with_the_first_restart_that_fails(engine, reason, seconds):
+    with tr.Rollout([engine := engine()]) as rollout:
+        engine.dead = True
+        with pytest.raises(tr.RolloutError, match=f"no engine has served.*{reason}"):
+            rollout.generate(PROMPTS)
+        assert rollout.progress()["seconds"] == pytest.approx(seconds, abs=10)

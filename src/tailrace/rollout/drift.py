@@ -38,10 +38,12 @@ class Drift:
 class Reference:
     """The trainer's side of the check."""
 
-    def __init__(self, prompts: Any, responses: Any, logprobs: Any, *, vocabulary: int | None) -> None:
+    def __init__(
+        self, prompt_ids: object, response_ids: object, expected: object, *, vocabulary: int | None
+    ) -> None:
         try:
-            prompts, responses, logprobs = _rows(prompts), _rows(responses), _rows(logprobs)
-            self._logprobs = [[float(value) for value in row] for row in logprobs]
+            prompts, responses, logprobs = _rows(prompt_ids), _rows(response_ids), _rows(expected)
+            self._logprobs = [[float(value) for value in row] for row in logprobs if row]
         except (TypeError, ValueError):
             raise InputError(
                 "prompt_ids, response_ids and logprobs must each be a Ragged or a list of lists"
@@ -57,7 +59,6 @@ class Reference:
             for prompt, response in zip(prompts, responses, strict=True)
             if response
         ]
-        self._logprobs = [row for row in self._logprobs if row]
         if vocabulary and (token := max(map(max, self.sequences))) >= vocabulary:
             raise InputError(f"token id {token} is outside the model's vocabulary of {vocabulary}")
 
@@ -78,6 +79,6 @@ class Reference:
         return Drift(gaps=gaps, unchecked=unchecked, tolerance=tolerance)
 
 
-def _rows(given: Any) -> list[list[Any]]:
+def _rows(given: Any) -> list[list[float]]:
     rows = given.tolist() if hasattr(given, "tolist") else given
     return [list(row.tolist() if hasattr(row, "tolist") else row) for row in rows]

@@ -109,6 +109,7 @@ class Specs:
     flops_per_token: float | None = None  # of one forward pass
     model: str | None = None  # the name or the folder that its weights came from
     instance: str | None = None  # the same after another `start` only if it has kept its weights
+    restart_seconds: float | None = None  # how long a restart is waited for, if it runs a process of its own
 
     def meaning(self, sampling: Sampling) -> str:
         """The kind of its logprobs. Under a sampling that leaves nothing to tell them apart, it is the usual one."""

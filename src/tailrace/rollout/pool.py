@@ -1,7 +1,7 @@
 """The engines' health.
 
-An engine gets work only while it is well and holds the current weights. One that faults rests, is probed with a
-real request, and where that fails is started again. Its samples meanwhile continue elsewhere.
+An engine gets work only while it is well and holds the current weights. One that faults rests, is started again
+if it fails its health check, and is probed with a real request. Its samples meanwhile continue elsewhere.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TypeVar
 
 from tailrace._checks import describe
 from tailrace.errors import EngineError, InputError
@@ -24,6 +24,8 @@ from tailrace.rollout.weights import Holder, Versions, WeightSource
 
 log = logging.getLogger("tailrace")
 
+T = TypeVar("T")
+
 BEATS = 60  # checks of each engine within one `patience`
 FIRST_REST = 1 / 1200  # of `patience`; it doubles with each fault, up to LONGEST_REST
 LONGEST_REST = 1 / 4
@@ -33,12 +35,14 @@ CRAWL = 20  # times slower for each sample than the others; a full engine is abo
 
 @dataclass(eq=False, kw_only=True)
 class Member(Holder):
+    """An engine in the pool."""
+
     state: EngineState
     place: dict[str, int]  # the arguments of its `start`
-    fault: str = ""
+    fault: str = ""  # why it is out of service
     backoff_level: int = 0
     recovering: "asyncio.Task[None] | None" = None
-    mending: asyncio.Lock = field(default_factory=asyncio.Lock)  # held for each attempt at recovery
+    attempt: asyncio.Lock = field(default_factory=asyncio.Lock)  # held during each attempt at recovery
     watching: "asyncio.Task[None] | None" = None
     pace: float | None = None  # tokens for each running sample and beat, lately
 
@@ -51,6 +55,7 @@ class Pool:
         changed: Callable[[], None],
         promised: Callable[[], Iterable[tuple[Sampling, str]]],
     ) -> None:
+        """`changed` is told of each change of health. `promised` gives the logprobs' kind in each open call."""
         self.members: list[Member] = []
         self.versions = Versions(LOADING * patience)
         self.outage: str | None = None  # set once no engine has served for `patience`
@@ -58,14 +63,14 @@ class Pool:
         self._promised = promised
         self._warned_of_raw = False
         self._adopted = asyncio.Event()
-        self._lent = False
+        self._suspended = False
         self._opened: dict[int, tuple[Engine, int]] = {}  # by id, with the `index` of its start
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._alarm: asyncio.TimerHandle | None = None
-        self._attempts = itertools.count(secrets.randbits(62))  # servers may have other clients
+        self._tasks: set[asyncio.Task[object]] = set()
+        self._alarm: asyncio.Task[None] | None = None  # which declares the outage
+        self._request_ids = itertools.count(secrets.randbits(62))  # servers may have other clients
 
     def request_id(self) -> str:
-        return f"{next(self._attempts):016x}"  # of fixed width, since SGLang aborts by prefix
+        return f"{next(self._request_ids):016x}"  # of fixed width, since SGLang aborts by prefix
 
     async def start(self, engines: Sequence[Engine]) -> None:
         """Start them all at once. One that is down joins later, unless all are.
@@ -85,13 +90,13 @@ class Pool:
         self._opened = {id(one): (one, place["index"]) for one, place in zip(engines, places, strict=True)}
         outcomes = await asyncio.gather(*map(self.spawn, map(attempt, engines, places)))
         if not (specs := [one for one in outcomes if not isinstance(one, EngineError)]):
-            raise outcomes[0]
+            raise next(one for one in outcomes if isinstance(one, EngineError))
         # The smallest, so that no sample depends on where it runs.
         self.context = min((one.context for one in specs if one.context), default=None)
         self.vocabulary = min((one.vocabulary for one in specs if one.vocabulary), default=None)
-        stand_in = replace(specs[0], model=None, instance=None)
+        assumed = replace(specs[0], model=None, instance=None, restart_seconds=None)
         for engine, one, place in zip(engines, outcomes, places, strict=True):
-            member = self._enlist(engine, stand_in if isinstance(one, EngineError) else one, place)
+            member = self._add_member(engine, assumed if isinstance(one, EngineError) else one, place)
             if isinstance(one, EngineError):
                 member.weights = None
                 self.fault(member, describe(one))
@@ -104,13 +109,13 @@ class Pool:
         place = {"index": min(set(range(len(taken) + 1)) - taken), "count": len(taken) + 1}
         self._opened[id(engine)] = engine, place["index"]
         try:
-            specs = self._fitting(await engine.start(**place))
+            specs = self._compatible(await engine.start(**place))
             await self.versions.catch_up(held := Holder(engine, self.versions.first))
         except BaseException:
             del self._opened[id(engine)]
             await engine.close()
             raise
-        return self._enlist(engine, specs, place, held.weights).state.index
+        return self._add_member(engine, specs, place, held.weights).state.index
 
     def retire(self, engine: Engine) -> Member:
         """Take an engine's work away for good. `release` closes it."""
@@ -160,22 +165,22 @@ class Pool:
         if member.recovering is None:
             member.recovering = self.spawn(self._recover(member))
 
-    def lend(self) -> None:
+    def suspend_recovery(self) -> None:
         """Until the next `adopt`, recover no engine: a start, a load or a probe would cross the user's own work."""
-        self._lent = True
+        self._suspended = True
 
     def adopt(self, source: WeightSource) -> None:
         """Only engines that hold these weights serve from now on."""
         self.versions.adopt(source)
-        self._lent = False
+        self._suspended = False
         self._adopted.set()
-        self._calm()  # new weights are a new chance
+        self._clear_alarm()  # engines that waited for new weights get a whole `patience` to load them
         for member in self.present:
             if member.weights is not source or not member.state.up:
                 self.fault(member, member.fault or "it lacks the current weights", evict=True)
         self._set_alarm()  # there may be no engine left
 
-    def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
+    def spawn(self, work: Coroutine[object, None, T]) -> "asyncio.Task[T]":
         """A task that `close` ends."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
@@ -188,9 +193,9 @@ class Pool:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await asyncio.gather(*(engine.close() for engine, _ in self._opened.values()), return_exceptions=True)
-        self.versions.current.give_way()
+        self.versions.current.release()
 
-    def _fitting(self, specs: Specs) -> Specs:
+    def _compatible(self, specs: Specs) -> Specs:
         """Refuse a newcomer that would change what the calls under way return."""
         for sampling, meaning in self._promised():
             if (own := specs.meaning(sampling)) != meaning:
@@ -200,7 +205,7 @@ class Pool:
                 raise InputError(f"its {name} of {size} is below the pool's {least}")
         return specs
 
-    def _enlist(
+    def _add_member(
         self, engine: Engine, specs: Specs, place: dict[str, int], weights: WeightSource | None = None
     ) -> Member:
         member = Member(engine, weights or self.versions.first, state=self._scheduler.add(specs), place=place)
@@ -214,7 +219,7 @@ class Pool:
 
     def _put_in(self, member: Member) -> None:
         member.fault = ""
-        self._calm()
+        self._clear_alarm()
         self._scheduler.set_up(member.state, True)
         self._changed()
 
@@ -228,21 +233,28 @@ class Pool:
 
     def _set_alarm(self) -> None:
         if not self._alarm and not self._scheduler.serving:
-            self._alarm = asyncio.get_running_loop().call_later(self._patience, self._give_up)
+            self._alarm = self.spawn(self._declare_outage())
 
-    def _calm(self) -> None:
+    def _clear_alarm(self) -> None:
         if self._alarm:
             self._alarm.cancel()
         self._alarm = self.outage = None
 
-    def _give_up(self) -> None:
+    async def _declare_outage(self) -> None:
+        """Cancelled if an engine serves within `patience`, or after the restart that is under way by then.
+
+        So with a patience of 120 s, a server that takes 300 s to start is waited for. If that start fails, the
+        outage begins at 300 s, though further starts are tried.
+        """
+        await asyncio.sleep(self._patience)
+        for member in [
+            one for one in self.present if one.state.specs.restart_seconds and one.attempt.locked()
+        ]:
+            async with member.attempt:
+                pass
         faults = "; ".join(f"engine {member.state.index}: {member.fault}" for member in self.members[:4])
         self.outage = f"no engine has served for {self._patience:g} s: {faults}"
         self._changed()
-
-    async def _next_adoption(self) -> None:
-        self._adopted.clear()
-        await self._adopted.wait()
 
     async def _watch(self, member: Member) -> None:
         """Notice an engine that is dead, silent or crawling. Time without work does not count against it."""
@@ -281,12 +293,13 @@ class Pool:
 
     async def _recover(self, member: Member) -> None:
         while True:
-            await asyncio.sleep(
-                self._patience * min(FIRST_REST * 2 ** min(member.backoff_level, 20), LONGEST_REST)
-            )
+            rest = min(FIRST_REST * 2 ** min(member.backoff_level, 20), LONGEST_REST)
+            await asyncio.sleep(self._patience * rest)
             member.backoff_level += 1
             try:
-                await self._mend(member)
+                while self._suspended or not await self._attempt_recovery(member):
+                    self._adopted.clear()
+                    await self._adopted.wait()
                 if member.weights is self.versions.current:
                     break
             except Exception as error:
@@ -295,36 +308,39 @@ class Pool:
         member.recovering = member.pace = None
         self._put_in(member)
 
-    async def _mend(self, member: Member) -> None:
-        """Have the engine running on the current weights, and probe it."""
-        while True:
-            if not self._lent:
-                async with member.mending:
-                    await self._revive(member)
-                    if (lacks := await self.versions.catch_up(member)) is None:
-                        async with asyncio.timeout(self._patience):
-                            return await self._probe(member.engine)
+    async def _attempt_recovery(self, member: Member) -> bool:
+        """Have the engine running on the current weights, and probe it. False if it must wait for the next update."""
+        async with member.attempt:
+            try:
+                async with asyncio.timeout(self._patience):
+                    await member.engine.check()
+                    if member.state.specs.restart_seconds and member.weights is self.versions.current:
+                        with suppress(
+                            EngineError
+                        ):  # a server whose ranks hang passes the check, and is silent
+                            await self._probe(member.engine)
+            except Exception:
+                member.lose()
+            if member.weights is not self.versions.current:
+                self._take_out(member, member.fault, evict=True)
+            if member.weights is None:
+                await self._restart(member)
+            if lacks := await self.versions.catch_up(member):
                 member.fault = lacks
-            await self._next_adoption()
-
-    async def _revive(self, member: Member) -> None:
-        try:
+                return False
             async with asyncio.timeout(self._patience):
-                await member.engine.check()
-        except Exception:
-            member.lose()
-        if member.weights is not self.versions.current:
-            self._take_out(member, member.fault, evict=True)
-        if member.weights is None:
-            await self._restart(member)
+                await self._probe(member.engine)
+            return True
 
     async def _restart(self, member: Member) -> None:
         with suppress(Exception):
             await member.engine.close()
-        before = member.state.specs.instance
-        async with asyncio.timeout(LOADING * self._patience):
-            member.state.specs = self._fitting(await member.engine.start(**member.place))
-        self.versions.restarted(member, same_instance=bool(before) and before == member.state.specs.instance)
+        before = member.state.specs
+        async with asyncio.timeout(max(LOADING * self._patience, before.restart_seconds or 0)):
+            specs = member.state.specs = self._compatible(await member.engine.start(**member.place))
+        self.versions.restarted(
+            member, same_instance=bool(specs.instance) and specs.instance == before.instance
+        )
 
     async def _probe(self, engine: Engine) -> None:
         request = Request(id=self.request_id(), tokens=(0,), budget=1)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from tailrace._checks import describe
 from tailrace.errors import InputError, RolloutError
@@ -12,8 +12,6 @@ from tailrace.rollout.meter import Meter
 from tailrace.rollout.pool import Member, Pool
 from tailrace.rollout.weights import WeightSource
 from tailrace.weights import Weights
-
-T = TypeVar("T")
 
 
 class Pausable(Protocol):
@@ -26,13 +24,15 @@ class Pausable(Protocol):
 
 
 class Updates:
+    """Each pauses the runtime, works on the engines, and has the pool adopt the weights that they then hold."""
+
     def __init__(self, runtime: Pausable, patience: float) -> None:
         self._runtime, self._pool, self._patience = runtime, runtime.pool, patience
         self._versions = runtime.pool.versions
-        self._began = 0.0
+        self._paused_at = 0.0
         self._synced: dict[Member, int] = {}  # in a `paused` block: the running engines, and their `losses`
         self._sleepers: list[Member] = []
-        self._falling: asyncio.Future[list[BaseException | None]] | None = None  # their releases
+        self._releases: asyncio.Future[list[BaseException | None]] | None = None
         self._deferred: list[WeightSource] | None = None  # the updates since the engines fell asleep
 
     async def update(self, content: Path | Weights) -> None:
@@ -41,7 +41,7 @@ class Updates:
             before = self._deferred[-1] if self._deferred else self._versions.current
             self._deferred.append(source := WeightSource(content, before))
             if before is not self._versions.current:
-                before.give_way(source, self._versions.current)
+                before.release(source, self._versions.current)
             self._versions.number += 1
             return
         await self._pause()
@@ -54,7 +54,7 @@ class Updates:
     async def begin_sync(self) -> None:
         """The user has the engines, which are idle, until `end_sync`."""
         await self._pause()
-        self._pool.lend()
+        self._pool.suspend_recovery()
         self._synced = {one: one.losses for one in self._pool.present if one.weights is not None}
 
     async def end_sync(self, well: bool) -> None:
@@ -81,11 +81,11 @@ class Updates:
     async def sleep(self) -> None:
         """Pause, and set the engines releasing their memory. `fall_asleep` waits for that, and `wake` must follow."""
         await self._runtime.pause()
-        self._pool.lend()
+        self._pool.suspend_recovery()
         self._deferred = []
 
-        async def release(member: Member) -> None:
-            async with member.mending:  # a start or a load that is under way takes memory too
+        async def put_to_sleep(member: Member) -> None:
+            async with member.attempt:  # a start or a load that is under way takes memory too
                 if member.weights is None:
                     return await self._stop(member, member.fault)
                 try:
@@ -96,14 +96,14 @@ class Updates:
                 except Exception as error:
                     await self._stop(member, f"it did not release its memory: {describe(error)}")
 
-        self._falling = asyncio.gather(
-            *(self._pool.spawn(release(member)) for member in self._pool.present), return_exceptions=True
+        self._releases = asyncio.gather(
+            *(self._pool.spawn(put_to_sleep(member)) for member in self._pool.present), return_exceptions=True
         )
 
     async def fall_asleep(self) -> None:
-        assert self._falling is not None
+        assert self._releases is not None
         # Shielded, so that after Ctrl-C `wake` still learns which engines sleep.
-        if refusal := next(filter(None, await asyncio.shield(self._falling)), None):
+        if refusal := next(filter(None, await asyncio.shield(self._releases)), None):
             raise refusal
 
     async def wake(self) -> None:
@@ -115,11 +115,11 @@ class Updates:
             except Exception as error:
                 await self._stop(member, f"it did not wake: {describe(error)}")
 
-        assert self._falling is not None
-        await self._falling
+        assert self._releases is not None
+        await self._releases
         sleepers, self._sleepers = [one for one in self._sleepers if not one.state.removed], []
         await asyncio.gather(*(self._pool.spawn(restore(member)) for member in sleepers))
-        deferred, self._deferred, self._began = self._deferred, None, _now()
+        deferred, self._deferred, self._paused_at = self._deferred, None, _now()
         if not deferred:
             self._pool.adopt(self._versions.current)
             return self._runtime.resume()
@@ -128,13 +128,9 @@ class Updates:
         finally:
             self._resume()
 
-    @property
-    def asleep(self) -> bool:
-        return self._deferred is not None
-
     async def logprobs(self, sequences: Sequence[Sequence[int]]) -> dict[int, list[Sequence[float]] | str]:
         """Each engine's logprobs for the sequences, or why it gave none."""
-        if self.asleep:
+        if self._deferred is not None:
             raise RolloutError("the engines are asleep: check for drift after the `asleep` block")
         members = [member for member in self._pool.present if member.state.up]
         found: dict[int, list[Sequence[float]] | str] = {
@@ -163,7 +159,7 @@ class Updates:
             raise refusal
 
     async def _load(self, source: WeightSource, counted: int) -> None:
-        """Engines out of service load it when they return. If all others fail, `counted` versions are undone."""
+        """Load it on the engines in service; the others catch up later. If all fail, undo `counted` versions."""
 
         async def load(member: Member) -> None:
             try:
@@ -177,14 +173,14 @@ class Updates:
             errors = await self._each(members, load)
             if members and len(errors) == len(members):
                 refused, source = source, self._versions.current
-                refused.give_way(source)
+                refused.release(source)
                 self._versions.number -= counted
                 raise errors[0]
         finally:
             self._pool.adopt(source)
 
     async def _each(
-        self, members: list[Member], work: Callable[[Member], Awaitable[T]]
+        self, members: list[Member], work: Callable[[Member], Awaitable[object]]
     ) -> list[BaseException]:
         """Work on all at once, and return the errors. After the first success, the rest have `patience` more."""
 
@@ -213,11 +209,11 @@ class Updates:
     async def _pause(self) -> None:
         began = _now()
         await self._runtime.pause()
-        self._began = began
+        self._paused_at = began
 
     def _resume(self) -> None:
         work = self._runtime.meter.work
-        work.update_seconds = (work.update_seconds or 0) + _now() - self._began
+        work.update_seconds = (work.update_seconds or 0) + _now() - self._paused_at
         self._runtime.resume()
 
 

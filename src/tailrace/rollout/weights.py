@@ -40,7 +40,7 @@ class WeightSource:
         """Whether an engine that comes late can still load it."""
         return self.content is not None and not self.changed
 
-    def give_way(self, *successors: "WeightSource") -> None:
+    def release(self, *successors: "WeightSource") -> None:
         """Let go of the snapshots that the successors do not need. Engines that lag may remember this version."""
         for source in {self, self.whole} - {*successors, *(one.whole for one in successors)}:
             source.content = None
@@ -53,16 +53,18 @@ class Holder:
     engine: Engine
     weights: WeightSource | None  # None if it is stopped, or a load has not completed
     last_known: WeightSource | None = None  # what it held when it was lost, and holds if it has not restarted
-    torn: bool = False  # a load has failed halfway
+    load_incomplete: bool = False  # a load has failed halfway
     losses: int = field(default=0, init=False)  # how often its weights have become unknown
 
     def lose(self) -> None:
-        """It must be started again, and may then prove to have kept its weights."""
+        """Its weights are unknown until it has been started again, when it may prove to have kept them."""
         self.last_known, self.weights = self.weights or self.last_known, None
         self.losses += 1
 
 
 class Versions:
+    """The current weights and their `number`, which samples record for each token."""
+
     def __init__(self, seconds: float) -> None:
         """An engine has `seconds` for each load."""
         self.number = 0
@@ -70,11 +72,11 @@ class Versions:
         self._seconds = seconds
 
     def adopt(self, source: WeightSource) -> None:
-        self.current.give_way(source)
+        self.current.release(source)
         self.current = source
 
     async def ask(self, engine: Engine, work: Callable[[], Awaitable[T]]) -> T:
-        """One of the engine's slow methods."""
+        """Call one of the engine's slow methods, with the deadline of a load."""
         try:
             async with asyncio.timeout(self._seconds) as deadline:
                 return await work()
@@ -103,19 +105,20 @@ class Versions:
         return None
 
     def restarted(self, holder: Holder, *, same_instance: bool) -> None:
+        """Work out what an engine holds after a start. A new `WeightSource` stands for weights that are unknown."""
         if same_instance and holder.last_known:
             holder.weights = holder.last_known
-        elif self.current.whole is self.first and not (same_instance and holder.torn):
+        elif self.current.whole is self.first and not (same_instance and holder.load_incomplete):
             holder.weights = self.first
         else:  # a server may have outlived its client, so only a start before any update tells what it holds
             holder.weights = WeightSource()
-        holder.last_known, holder.torn = None, False
+        holder.last_known, holder.load_incomplete = None, False
 
     async def _load(self, holder: Holder, source: WeightSource) -> None:
         engine, content, held = holder.engine, source.content, holder.weights
         assert content is not None
         holder.lose()
-        holder.last_known, holder.torn = None, True
+        holder.last_known, holder.load_incomplete = None, True
         try:
             if isinstance(content, Path):
                 await self.ask(engine, lambda: engine.load_weights(content))
@@ -123,9 +126,9 @@ class Versions:
                 load = engine.load_adapter if content.adapter else engine.load_snapshot
                 await self.ask(engine, lambda: load(content))
         except InputError:  # a refusal changes nothing
-            holder.weights, holder.torn = held, False
+            holder.weights, holder.load_incomplete = held, False
             raise
-        holder.weights, holder.torn = source, False
+        holder.weights, holder.load_incomplete = source, False
 
 
 def _steps(holder: Holder, source: WeightSource) -> list[WeightSource]:
@@ -134,6 +137,7 @@ def _steps(holder: Holder, source: WeightSource) -> list[WeightSource]:
 
 
 def _stamps(folder: Path) -> set[tuple[str, int, int]]:
+    """The name, size and time of each file of weights."""
     with suppress(OSError):  # whether a folder will do is for the engines to say
         stats = {path.name: path.stat() for path in folder.iterdir() if path.suffix in SUFFIXES}
         return {(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
