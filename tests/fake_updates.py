@@ -178,6 +178,8 @@ def serve(kind):
     if flags.get("--fault") == "dies":
         print("filler\n" * 100 + "\x1b]0;title\x07", end="")
         sys.exit("RuntimeError: the engine did not start")
+    if flags.get("--fault") == "slow" and len(list(draft.parent.glob("*.json"))) > 1:  # at a restart
+        time.sleep(4)
     if flags.get("--fault") != "never":
         if kind == "vllm":
             server = UpdatableVLLM(flags["--model"], key=key)

@@ -1,4 +1,4 @@
-"""A way to stop a broadcast exactly halfway."""
+"""A way to act when a broadcast is exactly half done."""
 
 from contextlib import contextmanager
 from unittest import mock
@@ -7,23 +7,25 @@ from tailrace.engines.servers import broadcast
 
 
 @contextmanager
-def halfway(kill=lambda sender: sender.kill()):
-    """In this block a broadcast sends half of its buckets, and then `kill` is called with the sender."""
+def halfway(act=lambda sender: sender.kill(), *, go_on=False):
+    """In this block a broadcast sends half of its buckets, calls `act` with the sender, and may `go_on`."""
 
     async def tell(self, message):
         if not isinstance(message[0], str):  # the buckets
             assert len(message) > 3
             await told(self, message[: len(message) // 2])
-            self.halfway = True
+            self.rest = message[len(message) // 2 :]
         else:
             await told(self, message)
 
     async def hear(self):
         line = await heard(self)
-        if not getattr(self, "halfway", False):
-            return line
-        kill(self._child)
-        return await heard(self)
+        if rest := vars(self).pop("rest", None):
+            act(self._child)
+            if go_on:
+                await told(self, rest)
+            return await heard(self)
+        return line
 
     told, heard = broadcast.Broadcast._tell, broadcast.Broadcast._hear
     with (

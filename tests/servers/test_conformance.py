@@ -5,7 +5,6 @@ One server of each kind lasts for all of these. Each test attaches a client of i
 
 import asyncio
 import os
-import time
 from contextlib import ExitStack, aclosing
 from dataclasses import replace
 from pathlib import Path
@@ -50,11 +49,11 @@ def model(seed=0, **sizes):
         return LlamaForCausalLM(config).eval()
 
 
-def adapted(base, seed):
+def adapted(base, seed, **options):
     layers = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        config = LoraConfig(r=4, lora_alpha=8, target_modules=layers, init_lora_weights=False)
+        config = LoraConfig(r=4, lora_alpha=8, target_modules=layers, init_lora_weights=False, **options)
         return get_peft_model(base, config).eval()
 
 
@@ -140,8 +139,9 @@ def test_a_snapshot_and_a_folder(rollout, tmp_path):
 
 def test_adapters_follow_each_other_on_the_last_whole_weights(rollout):
     rollout.update_weights(model(1))
-    for seed in range(3):
-        new = adapted(model(1), seed)
+    uneven = {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"up_proj": 3}}
+    for seed, options in enumerate([{}, {}, uneven]):
+        new = adapted(model(1), seed, **options)
         assert not serves(rollout, new)
         rollout.update_weights(new)
         assert serves(rollout, new)
@@ -247,10 +247,8 @@ def test_a_server_that_is_killed_in_a_broadcast_comes_back(subject, rollout):
     rollout.update_weights(model(1))
     with halfway(lambda _: processes[0].kill()), pytest.raises(tr.EngineError):
         rollout.update_weights(model(2))
-    while rollout.progress()["engines"][0]["fault"]:
-        time.sleep(0.1)
-    assert not any(process.is_running() for process in processes)
     assert serves(rollout, model(1))
+    assert not any(process.is_running() for process in processes)
     rollout.update_weights(model(3))
     assert serves(rollout, model(3))
     processes = subject.processes()

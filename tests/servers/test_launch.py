@@ -73,7 +73,6 @@ def test_it_serves_restarts_and_ends_with_the_rollout(kind, notes, monkeypatch, 
         assert keys and not any(key in shown for key in keys)
         assert "--host 127.0.0.1" in shown
         os.kill(note["pids"][0], signal.SIGKILL)
-        until(lambda: len(notes.all()) == 2 and not rollout.progress()["engines"][0]["fault"])
         assert len(rollout.generate([PROMPT])) == 2
         assert notes.running() == notes.all()[1]["pids"]
         assert keys[0] not in notes.all()[1]["environment"].values()
@@ -87,6 +86,13 @@ def test_it_serves_restarts_and_ends_with_the_rollout(kind, notes, monkeypatch, 
     assert all(flag in " ".join(note["argv"]) for flag in wanted[kind].split(","))
     assert " is starting (0 s): tiny" in capsys.readouterr().err
     assert "Its last lines:\nloading with the key ***" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_call_waits_for_a_restart_that_takes_longer_than_patience(notes):
+    with tr.Rollout([VLLM.launch("tiny", args=[*notes.args, "--fault", "slow"])], patience=3) as rollout:
+        os.kill(notes.all()[0]["pids"][0], signal.SIGKILL)
+        assert len(rollout.generate([PROMPT])) == 1 and len(notes.all()) == 2
 
 
 def test_a_failed_start_shows_its_last_lines_and_the_first_cause(notes):
@@ -114,6 +120,7 @@ def test_a_python_without_the_server_says_so(kind):
         asyncio.run(kind.launch("tiny").start())
 
 
+@pytest.mark.slow
 def test_the_whole_tree_ends_after_kill_9(notes):
     args = [*notes.args, "--fault", "deaf"]
     code = f"import asyncio, tailrace as tr; e = tr.engines.SGLang.launch('tiny', args={args!r})\n"
@@ -129,6 +136,7 @@ def test_the_whole_tree_ends_after_kill_9(notes):
     until(lambda: not Path(ranks.removeprefix("file://")).parent.exists())
 
 
+@pytest.mark.slow
 def test_the_command_launches_one_for_each_gpu(notes, tiny_model, tmp_path, monkeypatch):
     from tailrace.cli.rollout import rollout
 

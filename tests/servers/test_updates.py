@@ -2,7 +2,11 @@
 
 import asyncio
 import json
+import pickle
+import subprocess
+import sys
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -10,10 +14,12 @@ import torch
 from fake_updates import UpdatableSGLang, UpdatableVLLM
 from interrupts import halfway
 from peft import LoraConfig, get_peft_model
+from scripted import wait_until
+from shared_memory import holders, inode
 
 import tailrace as tr
 from tailrace.engines import VLLM, Request, SGLang
-from tailrace.engines.servers import broadcast
+from tailrace.engines.servers import broadcast, sender
 
 PROMPT = [0, 5, 6, 40]
 
@@ -72,6 +78,7 @@ def test_what_does_not_fit_is_refused_before_any_pause(fake, tmp_path):
             (half.items(), "lacks 9"),
             ([(f"policy.{name}", tensor) for name, tensor in whole.items()], "policy"),
             (wider, "another model"),
+            ({name: tensor.to(torch.int8) for name, tensor in whole.items()}, "quantized.* int8"),
             (adapted(r=16), "no adapter of rank 16.*--max-lora-rank 16"),
             (adapted(target_modules=["lm_head"]), "lm_head"),
         ]:
@@ -139,6 +146,7 @@ def test_an_engine_that_lost_its_adapter_is_not_the_same_instance(tiny_model):
         asyncio.run(main(fake))
 
 
+@pytest.mark.slow
 def test_a_broadcast_arrives_whole_and_one_that_breaks_off_is_undone(fake, monkeypatch):
     monkeypatch.setattr(broadcast, "BUCKET_BYTES", 10_000)
     mixed = tiny.model(1)
@@ -154,7 +162,7 @@ def test_a_broadcast_arrives_whole_and_one_that_breaks_off_is_undone(fake, monke
                 await engine.load_adapter(adapter)
                 assert holds(*fake.adapters.values(), contents(adapter))
             else:
-                with pytest.raises(tr.InputError, match="merge it"):
+                with pytest.raises(tr.InputError, match=r"on its machine, or merge it.*merge_and_unload"):
                     await engine.vet_weights(adapter)
             with halfway(), pytest.raises(tr.EngineError):
                 await engine.load_snapshot(tr.Weights.of(tiny.model(3)))
@@ -165,6 +173,48 @@ def test_a_broadcast_arrives_whole_and_one_that_breaks_off_is_undone(fake, monke
             assert holds(fake.tensors, tiny.model().state_dict())
 
     asyncio.run(main())
+
+
+MAKER = """
+import pickle, sys, torch, tailrace as tr
+pickle.dump(tr.Weights.of(torch.load(sys.argv[1])), sys.stdout.buffer)
+sys.stdout.flush()
+sys.stdin.read()
+"""
+
+
+@pytest.mark.slow
+def test_a_broadcast_goes_on_if_the_maker_of_its_snapshot_is_killed(tiny_model, tmp_path):
+    def kill(_):
+        maker.kill()
+        maker.wait()
+
+    torch.save(state := tiny.model(1).state_dict(), path := tmp_path / "state.pt")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (
+        UpdatableVLLM(tiny_model) as fake,
+        subprocess.Popen([sys.executable, "-c", MAKER, path], **pipes) as maker,
+    ):
+        with tr.Rollout([engine_for(fake, remote=True)]) as rollout, halfway(kill, go_on=True):
+            weights = pickle.load(maker.stdout)
+            number = inode(weights)
+            rollout.update_weights(weights)
+            assert maker.returncode == -9 and holds(fake.tensors, state)
+            del weights
+            rollout.update_weights(tiny.model(2))
+            wait_until(lambda: not holders(number))
+        assert holds(fake.tensors, tiny.model(2).state_dict())
+
+
+def test_the_sender_reads_a_bucket_while_the_one_before_travels(tmp_path):
+    def post(data, root):
+        log.append(f"post {(number := int(data[0]))}")
+        return SimpleNamespace(wait=lambda: log.append(f"sent {number}"))
+
+    log, path = [], tmp_path / "file"
+    path.write_bytes(bytes([0, 1, 2]))
+    sender._send(SimpleNamespace(broadcast=post), [(str(path), at, at + 1) for at in range(3)], "cpu")
+    assert log == ["post 0", "post 1", "sent 0", "post 2", "sent 1", "sent 2"]
 
 
 def test_a_vllm_without_the_extension_says_what_it_lacks(tmp_path, caplog):
@@ -232,6 +282,6 @@ def test_buckets_are_bounded_and_cover_the_snapshot(monkeypatch):
     sizes = {"a": 10, "b": 10, "c": 10, "large": 100, "d": 1}
     weights = tr.Weights.of([(name, torch.ones(size)) for name, size in sizes.items()])
     buckets = broadcast.buckets_of(weights)
-    assert [tensor.name for bucket in buckets for tensor in bucket.tensors] == list(weights.specs)
-    assert all(bucket.end - bucket.start <= 100 or len(bucket.tensors) == 1 for bucket in buckets)
+    assert [name for bucket in buckets for name in bucket] == list(weights.specs)
+    assert all(sum(one.nbytes for one in bucket.values()) <= 100 or len(bucket) == 1 for bucket in buckets)
     assert len(buckets) < len(sizes)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from tailrace._checks import one_of
 from tailrace.engines import VLLM, Engine, SGLang
 from tailrace.errors import InputError
 
@@ -31,11 +32,10 @@ def launched(
         if python is not None or args is not None:
             raise InputError("--launch-python and --launch-args need --launch")
         return []
-    if kind not in KINDS:
-        raise InputError(f"--launch must be one of {', '.join(KINDS)}, not {kind!r}")
+    launch = KINDS[one_of("--launch", kind, KINDS)].launch
     try:
         flags = [*(["--dtype", dtype] if dtype else []), *shlex.split(args or "")]
     except ValueError as error:
         raise InputError(f"--launch-args cannot be split into words: {error}") from None
     places = [[device] for device in range(count)] if count and count > 1 else [None]
-    return [KINDS[kind].launch(model, devices=devices, python=python, args=flags) for devices in places]
+    return [launch(model, devices=devices, python=python, args=flags) for devices in places]

@@ -2,38 +2,23 @@
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TypeVar
 
 import msgspec
 
 from tailrace._child import Child
 from tailrace.errors import EngineError
-from tailrace.weights import Weights
-from tailrace.weights.layout import read_header
+from tailrace.weights import TensorSpec, Weights
+
+T = TypeVar("T")
+Bucket = dict[
+    str, TensorSpec
+]  # tensors of one dtype that follow each other, and travel as one tensor of bytes
 
 BUCKET_BYTES = 256 << 20
 JOIN_SECONDS = 60
-
-
-class Tensor(NamedTuple):
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    nbytes: int
-
-
-@dataclass
-class Bucket:
-    """Tensors of one dtype that follow each other in a file. They travel as one tensor of bytes."""
-
-    path: Path
-    start: int
-    end: int
-    tensors: list[Tensor] = field(default_factory=list)
 
 
 class Rendezvous(msgspec.Struct):
@@ -46,16 +31,17 @@ class Rendezvous(msgspec.Struct):
 
 def buckets_of(weights: Weights) -> list[Bucket]:
     buckets: list[Bucket] = []
-    for path in sorted(weights.folder.glob("*.safetensors")):
-        for name, spec in read_header(path).items():
-            if not spec.nbytes:
-                continue
-            last = buckets[-1] if buckets else None
-            follows = last and (last.path, last.end, last.tensors[0].dtype) == (path, spec.start, spec.dtype)
-            if not (last and follows and last.end - last.start + spec.nbytes <= BUCKET_BYTES):
-                buckets.append(last := Bucket(path, spec.start, spec.start))
-            last.tensors.append(Tensor(name, spec.dtype, spec.shape, spec.nbytes))
-            last.end += spec.nbytes
+    first: TensorSpec | None = None  # of the last bucket
+    for name, spec in weights.specs.items():
+        if spec.nbytes:
+            if (
+                not first
+                or first.dtype != spec.dtype
+                or spec.start + spec.nbytes - first.start > BUCKET_BYTES
+            ):
+                first = spec
+                buckets.append({})
+            buckets[-1][name] = spec
     return buckets
 
 
@@ -74,17 +60,19 @@ class Broadcast:
         place = msgspec.json.decode(await self._hear(), type=Rendezvous)
         try:
             async with asyncio.timeout(JOIN_SECONDS):
-                await self._beside(invite(place))
+                await self._with_sender(invite(place))
         except TimeoutError:
             raise EngineError(
                 f"the server at {host} did not join the broadcast within {JOIN_SECONDS} s: "
                 f"it must be able to reach {place.host}, on any port"
             ) from None
 
-    async def send(self, buckets: list[Bucket], receiving: Coroutine[Any, Any, Any]) -> Any:
-        """`receiving` has the server take these buckets, in order. Returns its result."""
-        await self._tell([(str(bucket.path), bucket.start, bucket.end) for bucket in buckets])
-        return await self._beside(receiving)
+    async def send(self, weights: Weights, receive: Callable[[list[Bucket]], Awaitable[T]]) -> T:
+        """`receive` has the server take these buckets, in order. Returns its result."""
+        (path,), buckets = weights.folder.glob("*.safetensors"), buckets_of(weights)
+        specs = [list(bucket.values()) for bucket in buckets]
+        await self._tell([(str(path), each[0].start, each[-1].start + each[-1].nbytes) for each in specs])
+        return await self._with_sender(receive(buckets))
 
     async def close(self) -> None:
         self._child.kill()
@@ -93,17 +81,17 @@ class Broadcast:
         finally:
             self._child.socket.close()
 
-    async def _beside(self, work: Awaitable[Any]) -> Any:
+    async def _with_sender(self, server: Awaitable[T]) -> T:
         """Wait for the server and for the sender. Either may wait for ever once the other has failed."""
-        tasks = [asyncio.ensure_future(work), asyncio.ensure_future(self._hear())]
+        tasks = asyncio.ensure_future(server), asyncio.ensure_future(self._hear())
         try:
-            return (await asyncio.gather(*tasks))[0]
+            return (await asyncio.gather(tasks[0], tasks[1]))[0]
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _tell(self, message: Any) -> None:
+    async def _tell(self, message: object) -> None:
         line = msgspec.json.encode(message) + b"\n"
         with suppress(OSError):  # `_hear` tells why
             await asyncio.get_running_loop().sock_sendall(self._child.socket, line)

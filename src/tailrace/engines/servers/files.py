@@ -26,7 +26,7 @@ class Share:
     With a limit of 1,024 and 16 files open, two servers get (1,024 - 128 - 16) / 2 - 2 = 438 streams each.
     """
 
-    # These are the process's, as the limit is.
+    # These are global because the limit belongs to the whole process.
     _shares: ClassVar["WeakSet[Share]"] = WeakSet()
     _other_files: ClassVar[int] = 0  # open before the first server started
     _warned: ClassVar[bool] = False

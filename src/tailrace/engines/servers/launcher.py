@@ -18,6 +18,7 @@ import msgspec
 
 from tailrace._checks import real_number, whole_number
 from tailrace._child import Child, printable
+from tailrace.engines.servers.supervisor import Command
 from tailrace.errors import EngineError, InputError
 
 log = logging.getLogger("tailrace")
@@ -77,8 +78,6 @@ class Launcher:
 
     def begin(self, keys: Mapping[str, str]) -> str:
         """Start the process, with `keys` among its variables. Returns its URL."""
-        from tailrace.engines.servers.supervisor import Command
-
         # Bound but not listening, so that the server may share it and no other socket is given it meanwhile.
         self._port = socket.socket()
         self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -109,16 +108,13 @@ class Launcher:
                 while not self._reading.done() and not await ready():
                     await asyncio.sleep(POLL_SECONDS)
         except TimeoutError:
-            raise EngineError(self.report(f"was not ready in start_timeout={self.timeout:g} s")) from None
+            raise EngineError(self._report(f"was not ready in start_timeout={self.timeout:g} s")) from None
         finally:
             showing.cancel()
-        self.check()
-
-    def check(self) -> None:
         if self._child and self._reading and self._reading.done():
-            raise EngineError(self.report(self._child.ended.result()))
+            raise EngineError(self._report(self._child.ended.result()))
 
-    def report(self, what: str) -> str:
+    def _report(self, what: str) -> str:
         """`what` happened, and its last lines. A worker's error can lie far above them, so that is added."""
         lines = list(self._lines)
         last = "\n".join(lines[-SHOWN_LINES:])
@@ -128,16 +124,16 @@ class Launcher:
         )
         return f"{self.kind} {what}" + (f". Its last lines:\n{earlier}{last}" if lines else "")
 
-    async def end(self, doubt: str) -> None:
-        """`doubt` says what went wrong with the server, if anything."""
+    async def end(self, reason: str) -> None:
+        """End the server's processes. If something went wrong, `reason` says what, and its last lines are logged."""
         child, reading, self._child, self._reading = self._child, self._reading, None, None
         try:
             if child and reading:
-                what = child.ended.result() if child.ended.done() else f"is being ended, since {doubt}"
+                what = child.ended.result() if child.ended.done() else f"is being ended, since {reason}"
                 child.terminate()
                 await asyncio.wait([reading], timeout=END_SECONDS)
-                if doubt:
-                    log.warning("%s", self.report(what))
+                if reason:
+                    log.warning("%s", self._report(what))
         finally:
             if child and reading:
                 reading.cancel()
@@ -163,7 +159,7 @@ class Launcher:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(self.devices)
         return variables | self.variables | {"PYTHONUNBUFFERED": "1"}
 
-    async def _read(self, child: Child, command: msgspec.Struct, keys: list[str]) -> None:
+    async def _read(self, child: Child, command: Command, keys: list[str]) -> None:
         loop, rest = asyncio.get_running_loop(), b""
         with child.socket, suppress(OSError):
             child.socket.setblocking(False)

@@ -3,10 +3,10 @@
 import asyncio
 import json
 import os
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
@@ -16,6 +16,8 @@ from tailrace.errors import EngineError, InputError
 
 if TYPE_CHECKING:
     import aiohttp
+
+T = TypeVar("T")
 
 IDLE_SECONDS = 2  # servers drop an idle connection after 5, and reusing it just then would look like a crash
 READ_BYTES = 2**15  # asyncio asks for 256 KiB at each read, which malloc maps and unmaps every time
@@ -46,6 +48,8 @@ def checked_key(name: str, given: str | None, variable: str) -> str:
 
 @dataclass(frozen=True)
 class Key:
+    """A bearer token."""
+
     value: str = field(repr=False)
     advice: str  # for a server that refuses it
     routes: tuple[str, ...] | None = None  # None for all
@@ -63,11 +67,11 @@ class Link:
         import aiohttp
 
         self.share = Share(servers)
-        self.lack = ""  # why the latest try to open a socket failed, if the cause was on this machine
+        self.shortage = ""  # why the latest try to open a socket failed, if the cause was on this machine
         self._reached, self._unconnected = False, aiohttp.ClientConnectorError
         self._url, self._keys = url, keys
         self.failures = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
-        self.doubt = ""  # why the server may no longer be the one that was started
+        self.restart_reason = ""  # why the server may no longer be the one that was started
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS),
             timeout=aiohttp.ClientTimeout(),  # none: deadlines are the pool's
@@ -76,7 +80,7 @@ class Link:
         )
 
     async def open(
-        self, path: str, body: Any = None, *, wait: Callable[[], bool] = lambda: True
+        self, path: str, body: object = None, *, wait: Callable[[], bool] = lambda: True
     ) -> "aiohttp.ClientResponse":
         """A GET, or with a body a POST. The caller releases the response, and reports `failures` to `broken`.
 
@@ -94,35 +98,41 @@ class Link:
                 )
                 break
             except self._unconnected as error:
-                self.lack = shortage(error, reachable=self._reached)
-                if not self.lack:
+                self.shortage = shortage(error, reachable=self._reached)
+                if not self.shortage:
                     raise
-                self.share.warn(self.lack)
+                self.share.warn(self.shortage)
             if wait():
                 await asyncio.sleep(delay)
                 delay = min(2 * delay, LONGEST_RETRY)
             if not wait():
                 raise Unsent
-        self._reached, self.lack = True, ""
+        self._reached, self.shortage = True, ""
         transport = response.connection and response.connection.transport
         if transport and hasattr(transport, "max_size"):
             transport.max_size = READ_BYTES
         return response
 
-    async def fetch(self, path: str, body: Any = None, *, wait: bool = True) -> tuple[int, bytes]:
+    async def fetch(self, path: str, body: object = None, *, wait: bool = True) -> tuple[int, bytes]:
         try:
             async with await self.open(path, body, wait=lambda: wait) as response:
                 return response.status, await response.read()
         except self.failures as error:
             raise self.broken(error) from None
 
-    async def call(self, path: str, body: Any = None, *, reply: Any = bytes, wait: bool = True) -> Any:
-        """The body of a 200, as the type `reply`."""
+    async def call(
+        self, path: str, body: object = None, *, wait: bool = True, refusable: bool = False
+    ) -> bytes:
+        """The body of a 200. If the call is `refusable`, a status that blames it is an `InputError`."""
         status, data = await self.fetch(path, body, wait=wait)
         if status != 200:
-            raise self.error(self.explain(path, status, data))
+            raise self.error(self.explain(path, status, data), status if refusable else None)
+        return data
+
+    async def read(self, path: str, reply: type[T], body: object = None) -> T:
+        data = await self.call(path, body)
         try:
-            return data if reply is bytes else msgspec.json.decode(data, type=reply)
+            return msgspec.json.decode(data, type=reply)
         except ValueError as error:
             raise self.error(
                 f"{path} gave an unexpected reply ({error}); is it another kind of server?"
@@ -132,24 +142,37 @@ class Link:
         self.share.close()
         await self._session.close()
 
+    @contextmanager
+    def restart_on_failure(self, reason: str) -> Iterator[None]:
+        """Anything but a refusal, a deadline included, leaves the server in an unknown state: `check` then fails."""
+        try:
+            yield
+        except InputError:
+            raise
+        except BaseException:
+            self.restart_reason = self.restart_reason or reason
+            raise
+
     def explain(self, path: str, status: int, data: bytes) -> str:
         if status in (401, 403):
             return f"{path} answered {status}: {self._key_for(path).advice}"
         if 300 <= status < 400:
             return f"{path} answered {status}, and redirects are not followed: give the final URL"
-        said: Any = data.decode(errors="replace")
+        said: object = (text := data.decode(errors="replace"))
         with suppress(ValueError, RecursionError):
-            said = json.loads(said)
+            said = json.loads(text)
         for name in ("error", "message"):
             said = said.get(name, said) if isinstance(said, dict) else said
         return f"{path} answered {status}: {said}"
 
     def broken(self, error: BaseException) -> Exception:
-        self.doubt = self.doubt or f"the connection failed: {str(error) or type(error).__name__}"
-        return self.error(self.doubt)
+        self.restart_reason = (
+            self.restart_reason or f"the connection failed: {str(error) or type(error).__name__}"
+        )
+        return self.error(self.restart_reason)
 
     def error(self, text: str, status: object = None) -> Exception:
-        # Piece by piece, since an echo of the key may be escaped or cut short.
+        # Any six characters of a key are masked, since a server's echo of it may be escaped or cut short.
         marks = [mark if mark.isprintable() else " " for mark in text[:500]]
         for key in {key.value for key in self._keys if key.value}:
             width = min(len(key), 6)

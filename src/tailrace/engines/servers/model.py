@@ -5,16 +5,13 @@ import logging
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from tailrace.errors import InputError
-from tailrace.weights import Outline, Weights, weight_files
-from tailrace.weights.layout import folder_config
+from tailrace.weights import Outline, Weights, folder_config, weight_files
 
 log = logging.getLogger("tailrace")
 
-# Settings of an adapter that a server would ignore, and so serve another model than the trainer's.
-IGNORED = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias")
+MERGE = "merge it into the model, and send `copy.deepcopy(model).merge_and_unload()`"
 _PLAIN_LORA = re.compile(r"(?!.*\blm_head\.).*\.lora_[AB]\.weight")
 
 
@@ -41,14 +38,17 @@ class Model:
         await asyncio.to_thread(self._check, source)
 
     def _check(self, source: Path | Weights) -> None:
-        if isinstance(source, Path):
+        if isinstance(source, Weights) and source.adapter:
+            if odd := [name for name in source.specs if not _PLAIN_LORA.fullmatch(name)]:
+                raise InputError(f"a server takes plain LoRA, and this adapter has {odd[0]}: {MERGE}")
+        elif isinstance(source, Path):
             if not any(any(source.glob(pattern)) for pattern in ("*.safetensors", "*.bin")):
                 raise InputError(f"there are no weights in {str(source)!r}, which the server must see too")
             if any(source.glob("*.safetensors")):
                 weight_files(source)  # which refuses two saves, and an adapter alone
         if self._outline is None and self._folder is not None:
             self._outline, self._folder = _outline_of(self._folder), None
-        # Their own config still shows a tensor that is missing or misnamed.
+        # Without the server's config, that of the new weights still shows a tensor that is missing or misnamed.
         outline = self._outline or _outline_of(source if isinstance(source, Path) else source.folder)
         if self._outline is None and not self._warned:
             self._warned = True
@@ -60,17 +60,9 @@ class Model:
         if outline is not None:
             outline.check(source)
 
-    def _setting(self, name: str) -> Any:
+    def _setting(self, name: str) -> object:
         text = self.config.get("text_config")
         return self.config.get(name, text.get(name) if isinstance(text, dict) else None)
-
-
-def check_adapter(weights: Weights, ignored: tuple[str, ...]) -> None:
-    assert weights.adapter is not None
-    odd = [name for name in ignored if weights.adapter.get(name)]
-    odd += [name for name in weights.specs if not _PLAIN_LORA.fullmatch(name)]
-    if odd:
-        raise InputError(f"a server takes plain LoRA, and this adapter has {odd[0]}: merge it into the model")
 
 
 def _folder_of(name: str) -> Path | None:

@@ -10,17 +10,22 @@ import socket
 from collections import deque
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from tailrace.engines.servers.inside.tailrace_vllm import BUCKET_SECONDS, address_towards, join
+from tailrace.engines.servers.inside.tailrace_vllm import (
+    BUCKET_SECONDS,
+    Group,
+    Pending,
+    address_towards,
+    join,
+)
 
 IN_FLIGHT = 2  # buckets, so that one is read and copied to the GPU while the other is sent
 
 
 def main(driver: socket.socket) -> None:
-    def tell(message: Any) -> None:
+    def tell(message: object) -> None:
         driver.sendall(json.dumps(message).encode() + b"\n")
 
     messages = map(json.loads, driver.makefile("rb"))
@@ -48,23 +53,25 @@ def main(driver: socket.socket) -> None:
         tell(None)
 
 
-def _send(group: Any, ranges: list[tuple[str, int, int]], device: str) -> None:
+def _send(group: Group, ranges: list[tuple[str, int, int]], device: str) -> None:
     """The mappings end with this call, so that they do not keep the snapshot alive."""
-    flying: deque[Any] = deque()
+    in_flight: deque[Pending] = deque()
     for path, start, end in ranges:
-        if len(flying) == IN_FLIGHT:
-            _finish(flying.popleft(), device)
+        if len(in_flight) == IN_FLIGHT:
+            _finish(in_flight.popleft(), device)
         skip = start % mmap.ALLOCATIONGRANULARITY
         with Path(path).open("rb") as file:
             memory = mmap.mmap(
                 file.fileno(), end - start + skip, access=mmap.ACCESS_COPY, offset=start - skip
             )
-        flying.append(group.broadcast(torch.frombuffer(memory, dtype=torch.uint8, offset=skip).to(device), 0))
-    for work in flying:
+        in_flight.append(
+            group.broadcast(torch.frombuffer(memory, dtype=torch.uint8, offset=skip).to(device), 0)
+        )
+    for work in in_flight:
         _finish(work, device)
 
 
-def _finish(work: Any, device: str) -> None:
+def _finish(work: Pending, device: str) -> None:
     work.wait()
     if device == "cuda":  # where waiting only orders the streams
         torch.cuda.current_stream().synchronize()

@@ -7,11 +7,10 @@ from abc import abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, NamedTuple
 
-import msgspec
-
-from tailrace._checks import whole_number
+from tailrace._checks import instance_of, one_of, whole_number
+from tailrace.engines.servers.events import IGNORED_STOP, Event, Events, Refusal
 from tailrace.engines.servers.launcher import Launcher
 from tailrace.engines.servers.link import Key, Link, Unsent, checked_key, checked_url
 from tailrace.errors import EngineError, InputError
@@ -20,57 +19,42 @@ from tailrace.rollout.engine import Engine, Request, Result, Sampling, Specs
 if TYPE_CHECKING:
     import aiohttp
 
-Token = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
-Count = Annotated[int, msgspec.Meta(ge=0)]
-# vLLM sends minus infinity as -9999, and in two of its modes sends logits.
-Logprob = Annotated[float, msgspec.Meta(gt=-9999, le=0.01)]
-Event = tuple[list[int], list[float], str | None]  # new tokens, their logprobs, and why the sample ended
-STRING = "string"  # as the reason of an event: the server found a stop string
-CUT = "cut"  # and: the sample has a stop token, which the server runs past
+Body = dict[str, object]  # of a request, before it becomes JSON
 
 KINDS = ("raw", "after_temperature", "processed")
-START_SECONDS = (
-    120  # a pool sets no deadline for a first start, in which a local engine may download its model
-)
+START_SECONDS = 120  # a pool sets no deadline for a first start
 CLOSE_SECONDS = 1  # for the last aborts
-LONGEST_EVENT = 2**26
 SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
-class Refusal(Exception):
-    """An error that came inside a stream. Its arguments are the message and the status."""
+class Work(NamedTuple):
+    """What a server did for a request, as in `Result`."""
+
+    cached_tokens: int
+    steps: int = 0
 
 
 class Server(Engine):
-    _VARIABLE: str  # holds the API key
+    _VARIABLE: str  # the environment variable that holds the API key
     _ADVICE: str  # for replies that cannot be used
     _GENERATE: str
     _HEALTH: str
     _MOST_STOPS: int  # it refuses a request with more stop strings
 
     def __init__(
-        self,
-        url: str,
-        *,
-        api_key: str | None,
-        max_sequences: int | None,
-        logprobs: str | None,
-        seeds: bool,
+        self, url: str, api_key: str | None, max_sequences: int | None, logprobs: str | None, seeds: bool
     ) -> None:
         self._url = checked_url(url, self._VARIABLE)
         self._key = checked_key("api_key", api_key, self._VARIABLE)
-        if logprobs not in (None, *KINDS):
-            raise InputError(f"logprobs must be one of {', '.join(KINDS)}, not {logprobs!r:.80}")
-        if not isinstance(seeds, bool):
-            raise InputError(f"seeds must be True or False, not {seeds!r:.80}")
-        self._logprobs, self._seeds = logprobs, seeds
+        self._logprobs = None if logprobs is None else one_of("logprobs", logprobs, KINDS)
+        self._seeds = instance_of("seeds", seeds, bool, "True or False")
         self._capacity = None if max_sequences is None else whole_number("max_sequences", max_sequences, 1)
         self._link: Link | None = None
         self._launcher: Launcher | None = None
         self._context: int | None = None
         self._vocabulary: int | None = None
         self._stops = 0  # how many stop strings it is sent
-        self._streams: dict[str, aiohttp.ClientResponse | None] = {}
+        self._streams: dict[str, aiohttp.ClientResponse | None] = {}  # by request; None until it is open
         self._aborts: dict[str, asyncio.Task[None]] = {}
         self._unsent: list[str] = []  # the ids that the newest of those tasks will abort
 
@@ -84,9 +68,7 @@ class Server(Engine):
         """Its limits and its `model`."""
 
     @abstractmethod
-    def _body(
-        self, request: Request, budget: int, seed: int | None, sampling: dict[str, Any]
-    ) -> dict[str, Any]:
+    def _body(self, request: Request, budget: int, seed: int | None, sampling: Body) -> Body:
         """`sampling` holds the settings that both dialects spell alike."""
 
     @abstractmethod
@@ -94,8 +76,8 @@ class Server(Engine):
         """Read an event that follows `seen` tokens. Raises `Refusal`, or `ValueError` if it cannot be used."""
 
     @abstractmethod
-    def _work(self, data: bytes, request: Request) -> Result:
-        """The work that a stream's last event reports, in a result without tokens. May raise `ValueError`."""
+    def _work(self, data: bytes) -> Work | None:
+        """What a stream's last event reports, if anything. May raise `ValueError`."""
 
     @abstractmethod
     async def _abort(self, link: Link, ids: Sequence[str]) -> None:
@@ -106,7 +88,7 @@ class Server(Engine):
         """Have it awake, unpaused and holding whole weights."""
 
     @abstractmethod
-    async def _tidy(self, link: Link) -> None:
+    async def _clean_up(self, link: Link) -> None:
         """Undo what was set up on the server, as far as it still answers."""
 
     def _keys(self) -> list[Key]:
@@ -145,56 +127,41 @@ class Server(Engine):
             await self.close()
             if isinstance(error, TimeoutError):
                 silent = f"it did not answer within {self._start_seconds:g} s"
-                raise link.error(f"{link.lack}: raise `ulimit -n`" if link.lack else silent) from None
+                raise link.error(f"{link.shortage}: raise `ulimit -n`" if link.shortage else silent) from None
             raise
         capacity = min(self._capacity or specs.max_sequences, link.share.size)
-        return replace(specs, logprobs=kind, max_sequences=capacity)
+        restart = self._launcher.timeout if self._launcher else None
+        return replace(specs, logprobs=kind, max_sequences=capacity, restart_seconds=restart)
 
     async def generate(self, request: Request) -> AsyncGenerator[Result, None]:
         link, streams = self._started(), self._streams
         body, budget = self._request(request)
-        seen, reason, rest, last = 0, None, b"", b""
-        tokens: list[int] = []
-        logprobs: list[float] = []
-        response = streams[request.id] = None
-        admitted, over = False, True  # `over` on the server's side, as is a request that it was never sent
+        events = Events(self._parse, request, budget)
+        response = streams[request.id] = None  # `cancel` removes this entry
+        admitted, needs_abort = False, False
         try:
             await link.share.acquire()
             admitted = True
             if request.id not in streams:
                 raise Unsent
-            over = False
+            needs_abort = True
             response = await link.open(self._GENERATE, body, wait=lambda: request.id in streams)
             if response.status != 200:
-                data, over = await response.read(), True
+                data, needs_abort = await response.read(), False
                 raise link.error(link.explain(self._GENERATE, response.status, data), response.status)
             if request.id in streams:
                 streams[request.id] = response
-            while request.id in streams and reason != CUT and (data := await response.content.readany()):
-                *lines, rest = (rest + data).split(b"\n")
-                if len(rest) > LONGEST_EVENT:
-                    raise ValueError("an event has no end")
-                for line in lines:
-                    if is_event := line.startswith((b"data: {", b"data:{")):
-                        last = line[5:]
-                    if is_event and reason is None:
-                        new, values, reason = self._parse(last, request, seen)
-                        seen += len(new)
-                        if len(new) != len(values):
-                            raise ValueError(f"{len(new)} token ids came with {len(values)} logprobs")
-                        tokens += new
-                        logprobs += values
-                    elif line and not _is_filler(line, reason):  # skipping it could lose a token
-                        raise ValueError("it is not a stream of events")
-                if seen > budget:
-                    raise ValueError(f"{seen} tokens came for a budget of {budget}")
+            while request.id in streams and events.reason != IGNORED_STOP:
+                if not (data := await response.content.readany()):
+                    break
+                events.feed(data)
                 # The last result waits for the body's end, without which the connection cannot be used again.
-                if tokens and reason is None:
-                    yield Result(tokens=tokens, logprobs=logprobs)
-                    tokens, logprobs = [], []
-            if reason is None and request.id in streams:
+                if events.tokens and events.reason is None:
+                    yield Result(tokens=events.tokens, logprobs=events.logprobs)
+                    events.tokens, events.logprobs = [], []
+            if events.reason is None and request.id in streams:
                 raise link.error("its stream ended before the sample finished")
-            over = reason not in (None, CUT)
+            needs_abort = events.reason in (None, IGNORED_STOP)
         except Unsent:  # `cancel` came while it waited for a socket
             pass
         except Refusal as refusal:
@@ -211,47 +178,42 @@ class Server(Engine):
                 response.release()  # which closes the connection, unless the body has ended
             if admitted:
                 link.share.release()
-            if over:
+            if not needs_abort:
                 streams.pop(request.id, None)
             self._stop(request.id)
-        # A server must not cut a sample short, and after "abort" it continues. So that is the reason for its own
-        # cap on new tokens, and for a stop string, which it may see where the rollout's tokenizer sees none.
-        if reason in ("length", STRING):
-            reason = "length" if seen == budget else None
-        reason = "stop" if reason == CUT else reason
-        work = Result()
+        last = Result(tokens=events.tokens, logprobs=events.logprobs, finish_reason=events.finish_reason)
         with suppress(ValueError):  # a sample is worth more than its figures
-            work = self._work(last, request)
-        yield replace(work, tokens=tokens, logprobs=logprobs, finish_reason=reason or "abort")
+            if work := self._work(events.last):
+                cached = min(work.cached_tokens, size := len(request.tokens))
+                last = replace(last, prefill_tokens=size - cached, cached_tokens=cached, steps=work.steps)
+        yield last
 
     async def cancel(self, request_id: str) -> None:
         self._stop(request_id)
         if (task := self._aborts.get(request_id)) is not None:
-            await asyncio.wait([task])  # which, if cancelled, leaves the task to the others
+            await asyncio.wait(
+                [task]
+            )  # unlike a plain await, this spares the shared task if we are cancelled
             if not task.cancelled():
                 task.result()
 
     async def check(self) -> None:
         link = self._started()
-        if link.doubt:
-            raise link.error(link.doubt)
-        try:
-            with suppress(Unsent):
-                await link.call(self._HEALTH, wait=False)
-        except BaseException:  # the pool's deadline too
-            link.doubt = link.doubt or "it failed a health check"
-            raise
+        if link.restart_reason:
+            raise link.error(link.restart_reason)
+        with link.restart_on_failure("it failed a health check"), suppress(Unsent):
+            await link.call(self._HEALTH, wait=False)
 
     async def close(self) -> None:
         for request_id in list(self._streams):
             self._stop(request_id)
         link, tasks = self._link, set(self._aborts.values())
-        self._link, doubt = None, link.doubt if link else ""
+        self._link, reason = None, link.restart_reason if link else ""
         try:
             if tasks:
                 await asyncio.wait(tasks, timeout=CLOSE_SECONDS)
             if link is not None:
-                await self._tidy(link)
+                await self._clean_up(link)
         finally:
             for task in tasks:
                 task.cancel()
@@ -261,14 +223,14 @@ class Server(Engine):
                     await link.close()
             finally:
                 if self._launcher:
-                    await self._launcher.end(doubt)
+                    await self._launcher.end(reason)
 
     def _started(self) -> Link:
         if self._link is None:
             raise EngineError(f"{self} is not started")
         return self._link
 
-    def _request(self, request: Request) -> tuple[dict[str, Any], int]:
+    def _request(self, request: Request) -> tuple[Body, int]:
         """The body, and the budget that fits the context."""
         budget, sampling = request.budget, request.sampling
         self._check_tokens(request.tokens)
@@ -278,9 +240,7 @@ class Server(Engine):
                     f"{len(request.tokens)} tokens leave no room in a context of {self._context}"
                 )
             budget = min(budget, self._context - len(request.tokens))
-        settings: dict[
-            str, Any
-        ] = {  # all of them, since a server fills gaps from the model's generation config
+        settings: Body = {  # all of them, since a server fills gaps from the model's generation config
             "n": 1,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
@@ -292,7 +252,7 @@ class Server(Engine):
             "stop_token_ids": sampling.stop_tokens,
             "ignore_eos": sampling.ignore_eos,
         }
-        # Only to spare the server work, so some may be left out. JSON cannot carry a lone surrogate.
+        # Stop strings only spare the server work, so those that JSON cannot carry (a lone surrogate) are left out.
         stop = [
             text for text in sampling.stop[: self._stops] if text.encode(errors="replace").decode() == text
         ]
@@ -303,12 +263,15 @@ class Server(Engine):
         return self._body(request, budget, seed if self._seeds else None, settings), budget
 
     def _check_tokens(self, tokens: Sequence[int]) -> None:
-        """One such token would end an SGLang server."""
+        """A token outside the vocabulary would end an SGLang server."""
         if self._vocabulary and (highest := max(tokens, default=0)) >= self._vocabulary:
             raise InputError(f"token {highest} is outside the vocabulary of {self._vocabulary}")
 
     async def _probe(self) -> str:
-        """Try a token. What temperature and top-p do to the likeliest one's logprob tells its kind."""
+        """Try a token. What temperature 2 and a tiny top-p do to the likeliest one's logprob tells their kind.
+
+        From -1.0, a raw one stays there, one after temperature falls, and a processed one rises to 0.
+        """
         greedy = Sampling(temperature=0, stop=[f"<stop {number}>" for number in range(self._stops)])
         try:
             plain = await self._likeliest(greedy)
@@ -361,10 +324,5 @@ async def _is_ready(link: Link) -> bool:
     try:
         return (await link.fetch("/health"))[0] == 200
     except EngineError:  # it does not listen yet
-        link.doubt = ""
+        link.restart_reason = ""
         return False
-
-
-def _is_filler(line: bytes, reason: str | None) -> bool:
-    """Whether a line of a stream is sure to hold no token."""
-    return reason is not None or line.startswith(b":") or line.rstrip() in (b"", b"data: [DONE]")

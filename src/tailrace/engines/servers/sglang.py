@@ -5,20 +5,19 @@ import os
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
 
 import msgspec
 from msgspec import Struct
 
-from tailrace._checks import whole_number
 from tailrace.engines.servers.broadcast import Broadcast, Bucket, Rendezvous
+from tailrace.engines.servers.events import IGNORED_STOP, STOP_STRING, Count, Event, Logprob, Refusal, Token
 from tailrace.engines.servers.launcher import SCRATCH, Launcher
 from tailrace.engines.servers.link import Key, Link, checked_key
-from tailrace.engines.servers.model import IGNORED
-from tailrace.engines.servers.server import CUT, STRING, Count, Event, Logprob, Refusal, Token
+from tailrace.engines.servers.model import MERGE
+from tailrace.engines.servers.server import Body, Work
 from tailrace.engines.servers.updates import Setup, UpdatableServer
 from tailrace.errors import InputError
-from tailrace.rollout.engine import Request, Result, Specs
+from tailrace.rollout.engine import Request, Specs
 from tailrace.weights import Weights
 
 ABORTS_AT_ONCE = 32  # each takes a call of its own
@@ -26,7 +25,7 @@ INTERVAL = 32  # the fewest tokens between events, where each event repeats the 
 FLUSH_SECONDS = 30  # it cannot empty its cache until the aborted requests have drained
 ADMIN_VARIABLE = "SGLANG_ADMIN_API_KEY"
 OPEN_ROUTES = ("/generate", "/health", "/model_info", "/server_info")  # the others want the admin key
-# As the server's `weight_version`. It outlasts a driver that is killed between two buckets.
+# Values of the server's `weight_version`, from which a later driver learns that a broadcast broke off.
 PARTIAL, WHOLE = "tailrace-partial", "tailrace-whole"
 
 
@@ -112,20 +111,21 @@ class SGLang(UpdatableServer):
     server unless given. A `remote` one, by default any that is not on loopback, gets snapshots by a broadcast.
     `config` is a folder with the model's config, where the server's own is not on this machine. `seeds=False`
     sends no seeds.
+
+        tr.Rollout([tr.engines.SGLang("http://127.0.0.1:30000")])  # or SGLang.launch(model), which starts one
     """
 
-    _VARIABLE = "SGLANG_API_KEY"
+    _NAME, _VARIABLE = "SGLang", "SGLANG_API_KEY"
     _ADVICE = (
         "Run SGLang 0.5.12 or later without --allow-auto-truncate, and give a worker's URL, not the router's; "
         "a proxy must pass on every route and field"
     )
     # Its /health generates a token, and takes a second or more.
     _GENERATE, _HEALTH = "/generate", "/model_info"
-    _PAUSE, _RESUME = "/pause_generation", "/continue_generation"
+    _PAUSE, _RESUME, _WAKE = "/pause_generation", "/continue_generation", "/resume_memory_occupation"
     _LOAD_ADAPTER, _UNLOAD_ADAPTER = "/load_lora_adapter", "/unload_lora_adapter"
     _LORA_FLAGS = "--enable-lora --max-lora-rank {rank} --lora-target-modules all"
     _SLEEP_FLAGS = "--enable-memory-saver --enable-weights-cpu-backup"
-    _IGNORED = (*IGNORED, "use_rslora")
     _MOST_STOPS = 32
 
     def __init__(
@@ -140,40 +140,13 @@ class SGLang(UpdatableServer):
         remote: bool | None = None,
         config: str | os.PathLike[str] | None = None,
     ) -> None:
-        super().__init__(
-            url,
-            api_key=api_key,
-            max_sequences=max_sequences,
-            logprobs=logprobs,
-            seeds=seeds,
-            remote=remote,
-            config=config,
-        )
+        super().__init__(url, api_key, max_sequences, logprobs, seeds, remote, config)
         self._admin_key = checked_key("admin_key", admin_key, ADMIN_VARIABLE) or self._key
         self._least_interval = 1
         self._may_wake = False  # whether it is safe to wake though it may not be asleep
 
-    @classmethod
-    def launch(
-        cls,
-        model: str | os.PathLike[str],
-        *,
-        devices: Sequence[int] | None = None,
-        python: str | os.PathLike[str] | None = None,
-        args: Sequence[str] = (),
-        lora_rank: int | None = None,
-        seeds: bool = True,
-        start_timeout: float = 1800,
-    ) -> Self:
-        """An engine that starts its own server on loopback, restarts it if it dies, and ends it with the rollout.
-
-        The model is split over the GPUs in `devices`. `python` is the interpreter that has SGLang, by default this
-        one. `args` are further flags of the server. With `lora_rank` it takes adapters up to that rank.
-        """
-        engine = cls("http://127.0.0.1", api_key="", admin_key="", seeds=seeds)
-        launcher = engine._launcher = Launcher(
-            "SGLang", model, devices=devices, python=python, args=args, start_timeout=start_timeout
-        )
+    @staticmethod
+    def _add_flags(launcher: Launcher, lora_rank: int) -> None:
         launcher.flags += ["--incremental-streaming-output", "--sampling-defaults", "openai"]
         launcher.defaults["SGLANG_HOST_IP"] = "127.0.0.1"
         if not launcher.given("--dp", "--dp-size", "--data-parallel-size"):
@@ -181,22 +154,17 @@ class SGLang(UpdatableServer):
             launcher.defaults["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{SCRATCH}/ranks"
             if launcher.devices and not launcher.given("--pp-size", "--pipeline-parallel-size"):
                 launcher.flags += ["--tp-size", str(len(launcher.devices))]
-        if lora_rank is not None:
-            launcher.flags += [
-                "--enable-lora",
-                "--max-lora-rank",
-                str(whole_number("lora_rank", lora_rank, 1)),
-            ]
+        if lora_rank:
+            launcher.flags += ["--enable-lora", "--max-lora-rank", str(lora_rank)]
             launcher.flags += ["--lora-target-modules", "all", "--max-loras-per-batch", "2"]
-        return engine
 
     async def token_logprobs(self, tokens: Sequence[int]) -> Sequence[float]:
         link = self._started()
         self._check_tokens(tokens)
         body = {"input_ids": tokens, "return_logprob": True, "logprob_start_len": 0, **self._asked_adapter()}
-        status, data = await link.fetch(self._GENERATE, body | {"sampling_params": {"max_new_tokens": 1}})
-        if status != 200:
-            raise link.error(link.explain(self._GENERATE, status, data), status)
+        data = await link.call(
+            self._GENERATE, body | {"sampling_params": {"max_new_tokens": 1}}, refusable=True
+        )
         try:
             scores = msgspec.json.decode(data, type=_Scores).meta_info.input_token_logprobs[1:]
         except ValueError:
@@ -220,7 +188,7 @@ class SGLang(UpdatableServer):
         return {"lora_path": self._adapter} if self._adapter else {}
 
     async def _describe(self, link: Link) -> Specs:
-        settings = await link.call("/server_info", reply=_Settings)
+        settings = await link.read("/server_info", _Settings)
         replicas = settings.internal_states or [_Replica()]
         # A request's interval would override the server's own.
         self._least_interval = max(
@@ -232,7 +200,7 @@ class SGLang(UpdatableServer):
             raise link.error(
                 "with --enable-deterministic-inference and seeds=False, siblings would be the same", 400
             )
-        model = (await link.call("/model_info", reply=_Model)).model_path
+        model = (await link.read("/model_info", _Model)).model_path
         self._may_wake = settings.enable_memory_saver and not settings.version.startswith("0")
         self._setup = Setup(
             origin=settings.model_path or model,
@@ -249,9 +217,7 @@ class SGLang(UpdatableServer):
             model=model,
         )
 
-    def _body(
-        self, request: Request, budget: int, seed: int | None, sampling: dict[str, Any]
-    ) -> dict[str, Any]:
+    def _body(self, request: Request, budget: int, seed: int | None, sampling: Body) -> Body:
         interval = max(request.interval, self._least_interval)
         own = {"max_new_tokens": budget, "stream_interval": interval}
         own |= {} if seed is None else {"sampling_seed": seed}
@@ -279,7 +245,8 @@ class SGLang(UpdatableServer):
             raise ValueError("it has no token ids")
         if meta.prompt_tokens not in (None, len(request.tokens)):
             raise ValueError(f"it read {meta.prompt_tokens} of the prompt's {len(request.tokens)} tokens")
-        # An event holds either the new tokens or all so far, by a setting of the server.
+        # An event holds the new tokens or all so far, by a setting of the server. With 5 seen and 7 completed,
+        # it has 2 tokens of which none is old, or 7 of which 5 are.
         scored, old = meta.output_token_logprobs or [], len(tokens) + seen - meta.completion_tokens
         if old not in (0, seen) or old > len(tokens):
             raise ValueError(f"{len(tokens)} token ids after {seen} do not make {meta.completion_tokens}")
@@ -288,18 +255,17 @@ class SGLang(UpdatableServer):
         scored, tokens = scored[old:], tokens[old:]
         if [entry[1] for entry in scored] != tokens:
             raise ValueError("its logprobs are of other tokens")
-        reason = (STRING if finish.matched in request.sampling.stop else finish.type) if finish else None
+        reason = (STOP_STRING if finish.matched in request.sampling.stop else finish.type) if finish else None
         if request.sampling.ignore_eos and (stops := request.sampling.stop_tokens):  # it ignores these too
             count = next((count for count, token in enumerate(tokens, 1) if token in stops), 0)
             if count:
-                tokens, scored, reason = tokens[:count], scored[:count], CUT
+                tokens, scored, reason = tokens[:count], scored[:count], IGNORED_STOP
         return tokens, [entry[0] for entry in scored], reason
 
-    def _work(self, data: bytes, request: Request) -> Result:
+    def _work(self, data: bytes) -> Work:
         work = msgspec.json.decode(data, type=_LastChunk).meta_info
-        cached = min(work.cached_tokens, len(request.tokens))
         steps = work.spec_verify_ct and work.spec_verify_ct + 1  # the prefill gave the first token
-        return Result(prefill_tokens=len(request.tokens) - cached, cached_tokens=cached, steps=steps)
+        return Work(work.cached_tokens, steps)
 
     async def _abort(self, link: Link, ids: Sequence[str]) -> None:
         left = iter(ids)
@@ -310,18 +276,19 @@ class SGLang(UpdatableServer):
 
         await asyncio.gather(*(send() for _ in ids[:ABORTS_AT_ONCE]))
 
-    async def _recover(self, link: Link) -> bool:
+    async def _reset(self, link: Link) -> bool:
         if self._asleep or self._may_wake:
-            await link.fetch("/resume_memory_occupation", {})
-        partial: bool = (await link.call("/model_info", reply=_Model)).weight_version == PARTIAL
-        if partial or self._torn:
+            await link.fetch(self._WAKE, {})
+        partial = (await link.read("/model_info", _Model)).weight_version == PARTIAL
+        if partial or self._load_incomplete:
             await link.fetch("/end_weight_update", {})  # which a broadcast that failed has left open
         return partial
 
     def _vet_route(self, source: Path | Weights) -> None:
         if self._remote and isinstance(source, Weights) and source.adapter is not None:
             raise InputError(
-                f"{self} is remote, and would take an adapter only as a pickle: merge it into the model"
+                f"{self} is remote, and SGLang takes an adapter only from a path or as a pickle, which tailrace "
+                f"never sends. Run the rollout and the trainer's first rank on its machine, or {MERGE}"
             )
 
     async def _read(self, link: Link, folder: str) -> None:
@@ -344,13 +311,9 @@ class SGLang(UpdatableServer):
         if status not in (200, 404):  # releases before 1.0 have no such route
             raise link.error(link.explain("/begin_weight_update", status, data))
         for bucket in buckets:
-            names, dtypes, shapes, _ = zip(*bucket.tensors, strict=True)
-            body: dict[str, Any] = {
-                "names": names,
-                "dtypes": dtypes,
-                "shapes": shapes,
-                "group_name": group.name,
-            }
+            body: Body = {"group_name": group.name, "names": list(bucket)}
+            body["dtypes"] = [spec.dtype for spec in bucket.values()]
+            body["shapes"] = [spec.shape for spec in bucket.values()]
             body |= {"load_format": "flattened_bucket", "flush_cache": False, "weight_version": PARTIAL}
             await link.call("/update_weights_from_distributed", body)
         if status == 200:
@@ -363,6 +326,3 @@ class SGLang(UpdatableServer):
     async def _sleep(self, link: Link) -> None:
         await self._flush(link)  # which waits until it is idle, as it must be
         await link.call("/release_memory_occupation", {})
-
-    async def _wake(self, link: Link) -> None:
-        await link.call("/resume_memory_occupation", {})

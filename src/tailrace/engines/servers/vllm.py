@@ -5,20 +5,21 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
-from tailrace._checks import whole_number
-from tailrace.engines.servers.broadcast import Broadcast, Bucket, Rendezvous, buckets_of
+from tailrace.engines.servers.broadcast import Broadcast, Bucket, Rendezvous
+from tailrace.engines.servers.events import STOP_STRING, Count, Event, Logprob, Refusal, Token
 from tailrace.engines.servers.launcher import Launcher
 from tailrace.engines.servers.link import Link
-from tailrace.engines.servers.server import STRING, Count, Event, Logprob, Refusal, Token
+from tailrace.engines.servers.server import Body, Work
 from tailrace.engines.servers.updates import Setup, UpdatableServer
 from tailrace.errors import InputError
-from tailrace.rollout.engine import Request, Result, Specs
+from tailrace.rollout.engine import Request, Specs
 from tailrace.weights import Weights
 
 log = logging.getLogger("tailrace")
@@ -82,12 +83,16 @@ class _Parallel(Struct):
     worker_extension_cls: str = ""
 
 
+class _Lora(Struct):
+    max_lora_rank: int = 0
+
+
 class _Config(Struct):
     scheduler_config: _Scheduler
     parallel_config: _Parallel
-    model_config: dict[str, Any] = {}
-    device_config: dict[str, Any] = {}
-    lora_config: dict[str, Any] | None = None
+    model_config: dict[str, object] = {}
+    device_config: dict[str, object] = {}
+    lora_config: _Lora | None = None
 
 
 class _Info(Struct):
@@ -95,7 +100,7 @@ class _Info(Struct):
 
 
 class _Results(Struct):
-    results: Annotated[list[Any], Meta(min_length=1)]
+    results: Annotated[list[object], Meta(min_length=1)]
 
 
 class _Score(Struct):
@@ -120,15 +125,18 @@ class VLLM(UpdatableServer):
     unless given. To load weights, it must run with `VLLM_SERVER_DEV_MODE=1`. A `remote` one, by default any
     that is not on loopback, gets snapshots by a broadcast. `config` is a folder with the model's config, where
     the server's own is not on this machine. `seeds=False` sends no seeds.
+
+        tr.Rollout([tr.engines.VLLM("http://127.0.0.1:8000")])  # or VLLM.launch(model), which starts one
     """
 
-    _VARIABLE = "VLLM_API_KEY"
+    _NAME, _VARIABLE = "vLLM", "VLLM_API_KEY"
     _ADVICE = (
         "Run vLLM 0.24 or later with --logprobs-mode raw_logprobs or processed_logprobs, and for weights "
         "VLLM_SERVER_DEV_MODE=1 (adapters: VLLM_ALLOW_RUNTIME_LORA_UPDATING=1); a proxy must pass on every route "
         "and field"
     )
-    _GENERATE, _HEALTH, _PAUSE, _RESUME = "/v1/completions", "/health", "/pause?mode=abort", "/resume"
+    _GENERATE, _HEALTH = "/v1/completions", "/health"
+    _PAUSE, _RESUME, _WAKE = "/pause?mode=abort", "/resume", "/wake_up"
     _LOAD_ADAPTER, _UNLOAD_ADAPTER = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
     _LORA_FLAGS = "--enable-lora --max-lora-rank {rank} and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
     _SLEEP_FLAGS = "--enable-sleep-mode"
@@ -146,15 +154,7 @@ class VLLM(UpdatableServer):
         remote: bool | None = None,
         config: str | os.PathLike[str] | None = None,
     ) -> None:
-        super().__init__(
-            url,
-            api_key=api_key,
-            max_sequences=max_sequences,
-            logprobs=logprobs,
-            seeds=seeds,
-            remote=remote,
-            config=config,
-        )
+        super().__init__(url, api_key, max_sequences, logprobs, seeds, remote, config)
         if not isinstance(model, str | None):
             raise InputError(f"model must be a name that the server serves, not {model!r:.80}")
         self._model = model
@@ -163,27 +163,8 @@ class VLLM(UpdatableServer):
         self._packs_head = False  # whether a reload would leave it a stale copy of a tied head
         self._warned = False
 
-    @classmethod
-    def launch(
-        cls,
-        model: str | os.PathLike[str],
-        *,
-        devices: Sequence[int] | None = None,
-        python: str | os.PathLike[str] | None = None,
-        args: Sequence[str] = (),
-        lora_rank: int | None = None,
-        seeds: bool = True,
-        start_timeout: float = 1800,
-    ) -> Self:
-        """An engine that starts its own server on loopback, restarts it if it dies, and ends it with the rollout.
-
-        The model is split over the GPUs in `devices`. `python` is the interpreter that has vLLM, by default this
-        one. `args` are further flags of `vllm serve`. With `lora_rank` it takes adapters up to that rank.
-        """
-        engine = cls("http://127.0.0.1", api_key="", seeds=seeds)
-        launcher = engine._launcher = Launcher(
-            "vLLM", model, devices=devices, python=python, args=args, start_timeout=start_timeout
-        )
+    @staticmethod
+    def _add_flags(launcher: Launcher, lora_rank: int) -> None:
         launcher.flags += ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
         launcher.flags += ["--enable-prompt-tokens-details", "--middleware", "tailrace_vllm.RequireKey"]
         launcher.flags += ["--worker-extension-cls", "tailrace_vllm.Extension"]
@@ -193,25 +174,16 @@ class VLLM(UpdatableServer):
             launcher.flags += ["--tensor-parallel-size", str(len(launcher.devices))]
         launcher.defaults |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
         launcher.variables["VLLM_SERVER_DEV_MODE"] = "1"
-        if lora_rank is not None:
-            rank = whole_number("lora_rank", lora_rank, 1)
-            rank = next((size for size in LORA_RANKS if size >= rank), rank)
+        if lora_rank:
+            rank = next((size for size in LORA_RANKS if size >= lora_rank), lora_rank)
             launcher.flags += ["--enable-lora", "--max-lora-rank", str(rank)]
-        if lora_rank is not None or launcher.given("--enable-lora"):
+        if lora_rank or launcher.given("--enable-lora"):
             launcher.variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
-        return engine
 
     async def token_logprobs(self, tokens: Sequence[int]) -> Sequence[float]:
-        link = self._started()
-        body = {
-            "model": self._adapter or self._model,
-            "prompt": tokens,
-            "max_tokens": 1,
-            "prompt_logprobs": 0,
-        }
-        status, data = await link.fetch(self._GENERATE, body | {"temperature": 0})
-        if status != 200:
-            raise link.error(link.explain(self._GENERATE, status, data), status)
+        link, settings = self._started(), {"max_tokens": 1, "prompt_logprobs": 0, "temperature": 0}
+        body = {"model": self._adapter or self._model, "prompt": tokens, **settings}
+        data = await link.call(self._GENERATE, body, refusable=True)
         try:
             scores = msgspec.json.decode(data, type=_Scores).choices[0].prompt_logprobs
             return [(one or {})[token].logprob for token, one in zip(tokens[1:], scores[1:], strict=True)]
@@ -220,7 +192,7 @@ class VLLM(UpdatableServer):
 
     async def drop_cache(self) -> None:
         link = self._started()
-        if self._barred:
+        if self._pause_refusal:
             log.warning("%s keeps its prefix cache, since it runs without VLLM_SERVER_DEV_MODE=1", self)
             return
         await link.call(self._PAUSE, {})  # which returns once the aborted requests have freed their blocks
@@ -230,8 +202,10 @@ class VLLM(UpdatableServer):
         await link.call(self._RESUME, {})
 
     async def _describe(self, link: Link) -> Specs:
-        models = {model.id: model for model in (await link.call("/v1/models", reply=_Models)).data}
-        self._model = self._model or next(iter(models))  # for good: another model may come up at this address
+        models = {model.id: model for model in (await link.read("/v1/models", _Models)).data}
+        self._model = self._model or next(
+            iter(models)
+        )  # kept, since another model may come up at this address
         if self._model not in models:
             raise link.error(f"it serves {', '.join(models)}, not {self._model}", 400)
         model, sequences = models[self._model], Specs.max_sequences
@@ -248,7 +222,7 @@ class VLLM(UpdatableServer):
                 gpu=device == "cuda",
                 ranks=parallel.tensor_parallel_size * parallel.pipeline_parallel_size,
                 replicas=parallel.data_parallel_size,
-                lora_rank=(config.lora_config or {}).get("max_lora_rank", 0),
+                lora_rank=(config.lora_config or _Lora()).max_lora_rank,
                 sleeps=bool(config.model_config.get("enable_sleep_mode")),
             )
         _, metrics = await link.fetch("/metrics")
@@ -262,9 +236,7 @@ class VLLM(UpdatableServer):
             instance=began[1].decode() if began else None,
         )
 
-    def _body(
-        self, request: Request, budget: int, seed: int | None, sampling: dict[str, Any]
-    ) -> dict[str, Any]:
+    def _body(self, request: Request, budget: int, seed: int | None, sampling: Body) -> Body:
         return {
             "model": self._adapter or self._model,
             "request_id": request.id,
@@ -296,36 +268,33 @@ class VLLM(UpdatableServer):
             raise ValueError("it answers another prompt than the one sent")
         logprobs = choice.logprobs.token_logprobs if choice.logprobs else []
         matched = choice.stop_reason in request.sampling.stop
-        return choice.token_ids, logprobs, STRING if matched else choice.finish_reason
+        return choice.token_ids, logprobs, STOP_STRING if matched else choice.finish_reason
 
-    def _work(self, data: bytes, request: Request) -> Result:
+    def _work(self, data: bytes) -> Work | None:
         details = msgspec.json.decode(data, type=_LastChunk).usage.prompt_tokens_details
         self._reports_cache |= details is not None
-        if not self._reports_cache:
-            return Result()
         # Some releases leave the details out where nothing was cached.
-        cached = min(details.cached_tokens, len(request.tokens)) if details else 0
-        return Result(prefill_tokens=len(request.tokens) - cached, cached_tokens=cached)
+        return Work(details.cached_tokens if details else 0) if self._reports_cache else None
 
     async def _abort(self, link: Link, ids: Sequence[str]) -> None:
         assert ids, "an empty list aborts everything"
         await link.fetch("/abort_requests", {"request_ids": [f"cmpl-{one}-0" for one in ids]}, wait=False)
 
-    async def _recover(self, link: Link) -> bool:
+    async def _reset(self, link: Link) -> bool:
         lost = False
         # `/resume` would set a sleeping server to work on memory that it has freed.
         if re.search(rb'"is_sleeping":\s*true', (await link.fetch("/is_sleeping"))[1]):
             _, metrics = await link.fetch("/metrics")
             lost = bool(re.search(rb'(?m)^vllm:engine_sleep_state\{.*"discard_all".*\} 1', metrics))
-            await self._wake(link)
+            await link.call(self._WAKE, {})
         if self._extended:
-            lost |= any(state["torn"] for state in await self._call_workers(link, "tailrace_state"))
+            lost |= {"load_incomplete": True} in await self._call_workers(link, "tailrace_state")
         return lost
 
     def _vet_route(self, source: Path | Weights) -> None:
         if isinstance(source, Weights) and self._remote and not self._extended:
             raise InputError(f"{self} is remote, and can receive a broadcast only with {EXTENSION}")
-        if self._packs_head and self._known and self._known.tied:
+        if self._packs_head and self._served and self._served.tied:
             stale = f"on a CPU, {self} keeps the old copy of a tied head unless it runs with {EXTENSION}"
             if isinstance(source, Weights) and source.adapter is None:
                 raise InputError(stale)
@@ -333,19 +302,15 @@ class VLLM(UpdatableServer):
                 self._warned = True
                 log.warning("%s", stale)
 
-    async def _call_workers(self, link: Link, method: str, **strings: str) -> list[Any]:
-        reply: _Results = await link.call(
-            "/collective_rpc", {"method": method, "kwargs": strings}, reply=_Results
-        )
-        return reply.results
+    async def _call_workers(self, link: Link, method: str, **strings: str) -> list[object]:
+        return (await link.read("/collective_rpc", _Results, {"method": method, "kwargs": strings})).results
 
     async def _read(self, link: Link, folder: str) -> None:
         if self._extended:
             await self._call_workers(link, "tailrace_read", folder=folder)
         else:
-            await link.call(
-                "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}}
-            )
+            body = {"method": "reload_weights", "kwargs": {"weights_path": folder}}
+            await link.call("/collective_rpc", body)
 
     async def _join(self, link: Link, group: Broadcast, place: Rendezvous) -> None:
         where = {"host": place.host, "port": str(place.port), "backend": place.backend}
@@ -357,15 +322,10 @@ class VLLM(UpdatableServer):
     async def _adapter_folder(self, link: Link, weights: Weights, name: str) -> str:
         if not self._remote:
             return str(weights.folder)
-        group, buckets = await self._group(link), buckets_of(weights)
-        strings = {
-            "buckets": _plan(buckets),
-            "config": msgspec.json.encode(weights.adapter).decode(),
-            "name": name,
-        }
-        return str(
-            (await group.send(buckets, self._call_workers(link, "tailrace_receive_adapter", **strings)))[0]
-        )
+        config = msgspec.json.encode(weights.adapter).decode()
+        receive = partial(self._call_workers, link, "tailrace_receive_adapter", config=config, name=name)
+        group = await self._group(link)
+        return str((await group.send(weights, lambda buckets: receive(buckets=_plan(buckets))))[0])
 
     async def _unload(self, link: Link, name: str) -> None:
         await super()._unload(link, name)
@@ -373,10 +333,7 @@ class VLLM(UpdatableServer):
             await self._call_workers(link, "tailrace_remove_adapter", name=name)
 
     async def _sleep(self, link: Link) -> None:
-        await link.call("/sleep?level=1", {})  # which keeps the weights in host memory
-
-    async def _wake(self, link: Link) -> None:
-        await link.call("/wake_up", {})
+        await link.call("/sleep?level=1", {})
 
     async def _flush(self, link: Link) -> None:
         if re.search(rb'"success":\s*false', await link.call("/reset_prefix_cache", {})):
@@ -384,7 +341,8 @@ class VLLM(UpdatableServer):
 
 
 def _plan(buckets: list[Bucket]) -> str:
-    return msgspec.json.encode([bucket.tensors for bucket in buckets]).decode()
+    plan = [[(name, one.dtype, one.shape, one.nbytes) for name, one in bucket.items()] for bucket in buckets]
+    return msgspec.json.encode(plan).decode()
 
 
 def _cache_size(metric: bytes) -> int:

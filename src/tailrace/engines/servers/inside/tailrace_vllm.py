@@ -13,15 +13,26 @@ import shutil
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from datetime import timedelta
 from importlib import import_module, metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    import torch
 
 BUCKET_SECONDS = 600  # for one bucket to arrive, which includes the loading of the one before
+
+
+class Pending(Protocol):
+    def wait(self) -> object: ...
+
+
+class Group(Protocol):
+    def broadcast(self, tensor: "torch.Tensor", root: int, /) -> Pending: ...
 
 
 def address_towards(host: str) -> str:
@@ -32,38 +43,45 @@ def address_towards(host: str) -> str:
         return str(probe.getsockname()[0])
 
 
-def join(store: Any, name: str, rank: int, size: int, backend: str, address: str) -> Any:
+def join(store: object, name: str, rank: int, size: int, backend: str, address: str) -> Group:
     """A process group beside the default one. The prefixes are those under which SGLang looks for its peers."""
     dist = import_module("torch.distributed")
     for prefix in (name, f"{name}/", "cuda/" if backend == "nccl" else "cpu/"):
         store = dist.PrefixStore(prefix, store)
-    if backend == "nccl":
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout = timedelta(seconds=BUCKET_SECONDS)
-        return dist.ProcessGroupNCCL(store, rank, size, options)
-    options = dist.ProcessGroupGloo._Options()
-    options._timeout = timedelta(seconds=BUCKET_SECONDS)
-    # Left to itself, gloo listens on whatever the host's name resolves to.
-    options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
-    return dist.ProcessGroupGloo(store, rank, size, options)
+    kind = dist.ProcessGroupNCCL if backend == "nccl" else dist.ProcessGroupGloo
+    # torch has no public way to make a group outside its default one.
+    options = kind.Options() if backend == "nccl" else kind._Options()  # noqa: SLF001
+    options._timeout = timedelta(seconds=BUCKET_SECONDS)  # noqa: SLF001
+    if backend != "nccl":  # left to itself, gloo listens on whatever the host's name resolves to
+        options._devices = [kind.create_device(hostname=address)]  # noqa: SLF001
+    group: Group = kind(store, rank, size, options)
+    return group
 
 
 class Extension:
     """vLLM makes this a base class of its workers. `/collective_rpc` calls its methods, with strings."""
 
-    _tailrace_group: Any = None
-    _tailrace_device: Any = "cpu"
-    _tailrace_torn = False
+    # The worker's own.
+    rank: int
+    device: "torch.device"
+    vllm_config: object
+    model_config: object
+    reload_weights: Callable[..., None]
+    get_model: Callable[[], Any]
+
+    _tailrace_group: Group | None = None
+    _tailrace_nccl = False
+    _tailrace_load_incomplete = False
 
     def tailrace_state(self) -> dict[str, bool]:
-        return {"torn": self._tailrace_torn}
+        return {"load_incomplete": self._tailrace_load_incomplete}
 
-    def tailrace_join(self: Any, host: str, port: str, name: str, size: str, backend: str) -> None:
+    def tailrace_join(self, host: str, port: str, name: str, size: str, backend: str) -> None:
         dist = import_module("torch.distributed")
         self._tailrace_group = None
         store = dist.TCPStore(host, int(port), timeout=timedelta(seconds=60))
         self._tailrace_group = join(store, name, 1 + self.rank, int(size), backend, address_towards(host))
-        self._tailrace_device = self.device if backend == "nccl" else "cpu"
+        self._tailrace_nccl = backend == "nccl"
 
     def tailrace_read(self, folder: str) -> None:
         self._tailrace_reload(weights_path=folder)
@@ -90,15 +108,15 @@ class Extension:
         if name.startswith("tailrace-") and name.replace("-", "").isalnum():
             shutil.rmtree(Path(tempfile.gettempdir(), name), ignore_errors=True)
 
-    def tailrace_repack(self: Any) -> None:
+    def tailrace_repack(self) -> None:
         """On a CPU the head multiplies by a packed copy of its weight, which a reload misses if that is tied."""
         if self.device.type == "cpu":
             for module in self.get_model().modules():
                 if type(module).__name__ in ("ParallelLMHead", "VocabParallelEmbedding"):
                     module.quant_method.process_weights_after_loading(module)
 
-    def _tailrace_reload(self: Any, **source: Any) -> None:
-        self._tailrace_torn = True
+    def _tailrace_reload(self, **source: object) -> None:
+        self._tailrace_load_incomplete = True
         try:
             self.reload_weights(**source)
         except Exception:
@@ -108,15 +126,16 @@ class Extension:
                 reload.finalize_layerwise_reload(self.get_model(), self.model_config)
             raise
         self.tailrace_repack()
-        self._tailrace_torn = False
+        self._tailrace_load_incomplete = False
 
-    def _tailrace_tensors(self, buckets: str) -> Iterator[tuple[str, Any]]:
+    def _tailrace_tensors(self, buckets: str) -> Iterator[tuple[str, "torch.Tensor"]]:
         """The next bucket arrives while this one is loaded. Each is new memory, since vLLM holds on to tensors."""
         import torch
 
-        def post(bucket: list[Any]) -> tuple[Any, Any]:
+        def post(bucket: list[tuple[str, str, list[int], int]]) -> tuple[torch.Tensor, Pending]:
+            assert self._tailrace_group is not None
             size = sum(nbytes for *_, nbytes in bucket)
-            data = torch.empty(size, dtype=torch.uint8, device=self._tailrace_device)
+            data = torch.empty(size, dtype=torch.uint8, device=self.device if self._tailrace_nccl else "cpu")
             return data, self._tailrace_group.broadcast(data, 0)
 
         plan = json.loads(buckets)
@@ -126,7 +145,7 @@ class Extension:
             work.wait()
             if number < len(plan):
                 arriving = post(plan[number])
-            pieces = data.split([nbytes for *_, nbytes in bucket])
+            pieces = data.split_with_sizes([nbytes for *_, nbytes in bucket])
             for (name, dtype, shape, _), piece in zip(bucket, pieces, strict=True):
                 yield name, piece.view(getattr(torch, dtype)).view(shape)
 
@@ -134,10 +153,12 @@ class Extension:
 class RequireKey:
     """vLLM's own check spares the routes that pause it and replace its weights."""
 
-    def __init__(self, app: Any) -> None:
+    def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
         self._app, self._wanted = app, f"Bearer {os.environ['VLLM_API_KEY']}".encode()
 
-    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+    async def __call__(
+        self, scope: dict[str, Any], receive: object, send: Callable[[object], Awaitable[None]]
+    ) -> None:
         given = dict(scope.get("headers", ())).get(b"authorization", b"")
         if scope["type"] != "http" or secrets.compare_digest(given, self._wanted):
             await self._app(scope, receive, send)
