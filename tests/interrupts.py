@@ -11,10 +11,11 @@ def halfway(act=lambda sender: sender.kill(), *, go_on=False):
     """In this block a broadcast sends half of its buckets, calls `act` with the sender, and may `go_on`."""
 
     async def tell(self, message):
-        if not isinstance(message[0], str):  # the buckets
-            assert len(message) > 3
-            await told(self, message[: len(message) // 2])
-            self.rest = message[len(message) // 2 :]
+        if len(message) == 2:
+            path, buckets = message
+            assert len(buckets) > 3
+            await told(self, [path, buckets[: len(buckets) // 2]])
+            self.rest = [path, buckets[len(buckets) // 2 :]]
         else:
             await told(self, message)
 

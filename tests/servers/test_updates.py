@@ -213,7 +213,7 @@ def test_the_sender_reads_a_bucket_while_the_one_before_travels(tmp_path):
 
     log, path = [], tmp_path / "file"
     path.write_bytes(bytes([0, 1, 2]))
-    sender._send(SimpleNamespace(broadcast=post), [(str(path), at, at + 1) for at in range(3)], "cpu")
+    sender._send(SimpleNamespace(broadcast=post), path, [(at, at + 1) for at in range(3)], "cpu")
     assert log == ["post 0", "post 1", "sent 0", "post 2", "sent 1", "sent 2"]
 
 

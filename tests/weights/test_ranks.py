@@ -5,12 +5,12 @@ import os
 import resource
 import signal
 from pathlib import Path
-from unittest import mock
 
 import loopback
 import pytest
 import torch
 from architectures import LIKE_LLAMA, SUPPORTED
+from killed_rank import publish_until_killed
 from scripted import wait_until
 from shared_memory import holders, open_snapshots
 
@@ -118,35 +118,12 @@ def test_pairs_of_shards(ranks):
     assert first.id == second.id and first.specs == expected.specs
 
 
-def publish_until_killed(rank, victim, store, test):
-    """The victim stops at its third gather, until it is killed. The other reports its error, and keeps it."""
-    from torch.distributed.fsdp import fully_shard
-
-    def gather(*arguments):
-        if rank == victim and counted.call_count == 3:
-            test.send("halfway")
-            signal.pause()
-        return real(*arguments)
-
-    torch.distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4)))
-    fully_shard(model, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
-    real = torch.distributed.all_gather
-    with mock.patch.object(torch.distributed, "all_gather", side_effect=gather) as counted:
-        try:
-            tr.Weights.of(model)
-        except Exception as error:
-            test.send(error)
-            signal.pause()
-
-
 @pytest.mark.parametrize("victim", [0, 1], ids=["the writer", "the other"])
 def test_a_rank_that_is_killed_gives_the_other_an_error_and_leaves_no_memory(victim, tmp_path):
     context = multiprocessing.get_context("spawn")
     reports, theirs = context.Pipe()
-    code = "import runpy; runpy.run_path(path)['publish_until_killed'](*arguments)"
-    given = [{"path": __file__, "arguments": (rank, victim, tmp_path / "store", theirs)} for rank in range(2)]
-    processes = [context.Process(target=exec, args=(code, names)) for names in given]
+    given = [(rank, victim, tmp_path / "store", theirs) for rank in range(2)]
+    processes = [context.Process(target=publish_until_killed, args=arguments) for arguments in given]
     with loopback.environment():
         try:
             for process in processes:

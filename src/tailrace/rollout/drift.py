@@ -39,10 +39,10 @@ class Reference:
     """The trainer's side of the check."""
 
     def __init__(
-        self, prompt_ids: object, response_ids: object, expected: object, *, vocabulary: int | None
+        self, prompt_ids: object, response_ids: object, given: object, vocabulary: int | None
     ) -> None:
         try:
-            prompts, responses, logprobs = _rows(prompt_ids), _rows(response_ids), _rows(expected)
+            prompts, responses, logprobs = _rows(prompt_ids), _rows(response_ids), _rows(given)
             self._logprobs = [[float(value) for value in row] for row in logprobs if row]
         except (TypeError, ValueError):
             raise InputError(

@@ -247,9 +247,8 @@ class Pool:
         outage begins at 300 s, though further starts are tried.
         """
         await asyncio.sleep(self._patience)
-        for member in [
-            one for one in self.present if one.state.specs.restart_seconds and one.attempt.locked()
-        ]:
+        launched = [member for member in self.present if member.state.specs.restart_seconds]
+        for member in [one for one in launched if one.attempt.locked()]:
             async with member.attempt:
                 pass
         faults = "; ".join(f"engine {member.state.index}: {member.fault}" for member in self.members[:4])
@@ -269,11 +268,10 @@ class Pool:
             silent = silent + 1 if busy and not gained else 0
             slow = slow + 1 if busy and self._crawls(member) else 0
             if silent >= BEATS:
+                silence = f"sent no token for {self._patience:g} s"
                 for turn in list(state.running):
-                    self._scheduler.fault(
-                        turn, f"engine {state.index} sent no token for {self._patience:g} s"
-                    )
-                self.fault(member, f"it sent no token for {self._patience:g} s", evict=True)
+                    self._scheduler.fault(turn, f"engine {state.index} {silence}")
+                self.fault(member, f"it {silence}", evict=True)
             elif slow >= BEATS:
                 self.fault(member, f"it is over {CRAWL} times slower than the others", evict=True)
             elif state.up and not self._scheduler.paused:
@@ -315,9 +313,7 @@ class Pool:
                 async with asyncio.timeout(self._patience):
                     await member.engine.check()
                     if member.state.specs.restart_seconds and member.weights is self.versions.current:
-                        with suppress(
-                            EngineError
-                        ):  # a server whose ranks hang passes the check, and is silent
+                        with suppress(EngineError):  # only silence counts, as when a server's ranks hang
                             await self._probe(member.engine)
             except Exception:
                 member.lose()
@@ -338,9 +334,8 @@ class Pool:
         before = member.state.specs
         async with asyncio.timeout(max(LOADING * self._patience, before.restart_seconds or 0)):
             specs = member.state.specs = self._compatible(await member.engine.start(**member.place))
-        self.versions.restarted(
-            member, same_instance=bool(specs.instance) and specs.instance == before.instance
-        )
+        same = bool(specs.instance) and specs.instance == before.instance
+        self.versions.restarted(member, same_instance=same)
 
     async def _probe(self, engine: Engine) -> None:
         request = Request(id=self.request_id(), tokens=(0,), budget=1)

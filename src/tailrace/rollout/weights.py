@@ -95,10 +95,9 @@ class Versions:
         while holder.weights is not self.current:
             step = _steps(holder, self.current)[0]
             if not step.replayable:
+                what = "weights" if step is self.current else "whole weights"
                 why = f", since {step.content} has changed" if step.content else ""
-                return (
-                    f"it waits for the next update of the {'whole ' * (step is not self.current)}weights{why}"
-                )
+                return f"it waits for the next update of the {what}{why}"
             await self._load(holder, step)
             if step.changed:  # while it was being read
                 holder.weights = WeightSource()

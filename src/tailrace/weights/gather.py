@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def gather(
-    pairs: Iterable[tuple[str, Tensor]], *, expected: int, bucket_bytes: int, meshes: "list[DeviceMesh]"
+    pairs: Iterable[tuple[str, Tensor]], expected: int, bucket_bytes: int, meshes: "list[DeviceMesh]"
 ) -> tuple[Written, Segment | None]:
     """Write the tensors. `meshes` are those that `pairs` itself gathers over. A rank elsewhere gets no segment."""
     writer, segment = Writer(expected if _is_first(meshes) else 0), None
@@ -118,9 +118,7 @@ def _collective() -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:  # gloo has no class of its own
-        raise WorkerError(
-            f"a rank has died or not called `Weights.of`, so there is no snapshot: {error}"
-        ) from error
+        raise WorkerError(f"a rank has died, or has not called `Weights.of`: {error}") from error
 
 
 @_collective()

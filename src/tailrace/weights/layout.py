@@ -95,12 +95,10 @@ def read_tensors(path: Path) -> "dict[str, torch.Tensor]":
 
 
 def encode_header(specs: dict[str, TensorSpec], data_start: int) -> bytes:
-    entries = {
-        name: _Entry(
-            DTYPES[one.dtype], one.shape, (one.start - data_start, one.start - data_start + one.nbytes)
-        )
-        for name, one in specs.items()
-    }
+    entries = {}
+    for name, spec in specs.items():
+        first = spec.start - data_start
+        entries[name] = _Entry(DTYPES[spec.dtype], spec.shape, (first, first + spec.nbytes))
     return msgspec.json.encode({"__metadata__": {"format": "pt"}, **entries})
 
 
@@ -120,9 +118,8 @@ def read_header(path: Path) -> dict[str, TensorSpec]:
             first, end = (LENGTH.size + length + offset for offset in entry.data_offsets)
             if end > size:
                 raise ValueError(f"it is cut short at {name!r}")
-            specs[name] = TensorSpec(
-                entry.shape, _TORCH_NAMES.get(entry.dtype, entry.dtype), first, end - first
-            )
+            dtype = _TORCH_NAMES.get(entry.dtype, entry.dtype)
+            specs[name] = TensorSpec(entry.shape, dtype, first, end - first)
         return specs
     except (OSError, ValueError, struct.error, msgspec.DecodeError) as error:
         raise InputError(f"cannot read the weights in {str(path)!r}: {error}") from None

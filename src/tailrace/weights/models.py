@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Contents:
     pairs: Iterable[tuple[str, Tensor]]
     nbytes: int = 0  # where it is known in advance
@@ -38,19 +38,16 @@ def contents(model: object) -> Contents:
     model = _unwrapped(model)
     # Keyed by identity, so tied weights are there once, under their first name. Unlike `named_parameters`, the
     # state has FSDP2's shards even where a forward pass has left the parameters gathered.
-    state = {
-        id(tensor): (name, tensor) for name, tensor in reversed(model.state_dict(keep_vars=True).items())
-    }
-    tensors = dict(_checked(pair) for pair in reversed(state.values()) if isinstance(pair[1], Tensor))
+    state: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, Tensor):
+            state.setdefault(id(tensor), _checked((name, tensor)))
+    tensors = dict(state.values())
     if getattr(model, "peft_config", None):
         adapter, tensors, pairs = adapter_of(model, tensors)
         return Contents(pairs=pairs, meshes=_meshes(tensors), adapter=adapter)
-    return Contents(
-        pairs=_as_in_checkpoint(model, tensors),
-        nbytes=sum(map(size_of, tensors.values())),
-        meshes=_meshes(tensors),
-        config=_plain_config(model),
-    )
+    nbytes = sum(map(size_of, tensors.values()))
+    return Contents(_as_in_checkpoint(model, tensors), nbytes, _meshes(tensors), _plain_config(model))
 
 
 def checkpoint_layout(
@@ -99,9 +96,7 @@ def _checked(pair: object) -> tuple[str, Tensor]:
             if tensor.is_meta or tensor.layout != torch.strided:
                 raise InputError(f"{name!r} is sparse or on the meta device, so a snapshot cannot copy it")
             return plain_name(name), tensor
-    raise InputError(
-        f"weights come from a module or (name, tensor) pairs, and this is no such pair: {pair!r:.80}"
-    )
+    raise InputError(f"weights are a module or (name, tensor) pairs, and this is no such pair: {pair!r:.80}")
 
 
 def _meshes(tensors: Mapping[str, Tensor]) -> "list[DeviceMesh]":

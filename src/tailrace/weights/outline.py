@@ -105,9 +105,7 @@ class Outline:
                 raise InputError(
                     f"{what} holds another model: {name!r} is {spec.shape} there and {ours} here"
                 )
-            if (
-                name in self.floats and "float" not in spec.dtype
-            ):  # a loader would cast it, without its scales
+            if name in self.floats and "float" not in spec.dtype:  # a loader would simply cast it
                 raise InputError(f"{what} is quantized, unlike the model: {name!r} is {spec.dtype} there")
         covered = {name for group in self.tied if not specs.keys().isdisjoint(group) for name in group}
         unknown = [name for name in specs if name not in self.shapes and not name.endswith(_SKIPPED)]
@@ -124,9 +122,7 @@ class Outline:
     def _check_ties(self, weights: Weights) -> None:
         for group in self.tied:
             if len(names := [name for name in group if name in weights.specs]) > 1:
-                first, *others = (
-                    one for bucket in weights.buckets() for name, one in bucket if name in names
-                )
+                first, *others = (one for part in weights.buckets() for name, one in part if name in names)
                 if not all(first.equal(other) for other in others):
                     raise InputError(
                         f"{weights} holds another model: {some(names)} differ there and are tied here"

@@ -46,9 +46,7 @@ class Weights:
         self.id: str = handle.id  # 32 hex digits, new for each snapshot
         self.nbytes: int = handle.nbytes
         self.config: Json | None = json.loads(handle.config)  # config.json, of a transformers model
-        self.adapter: Json | None = json.loads(
-            handle.adapter
-        )  # adapter_config.json, if it is only a LoRA adapter
+        self.adapter: Json | None = json.loads(handle.adapter)  # adapter_config.json, of a LoRA adapter
 
     @classmethod
     def of(cls, model: Tensors, *, bucket_bytes: int = BUCKET_BYTES) -> "Weights":
@@ -65,9 +63,7 @@ class Weights:
 
         bucket_bytes = whole_number("bucket_bytes", bucket_bytes, 1)
         found = contents(model)
-        written, segment = gather(
-            found.pairs, expected=found.nbytes, bucket_bytes=bucket_bytes, meshes=found.meshes
-        )
+        written, segment = gather(found.pairs, found.nbytes, bucket_bytes, found.meshes)
         assert written.address is not None
         config, adapter = json.dumps(found.config), json.dumps(found.adapter)
         return cls(_Handle(written.id, written.nbytes, config, adapter, written.address), segment)
@@ -105,12 +101,12 @@ class Weights:
         return f"<Weights {self.id[:8]}: {'an adapter' if self.adapter else 'a model'} of {self.nbytes / 1e6:,.1f} MB>"
 
     def __reduce__(self) -> tuple[Callable[[bytes], "Weights"], tuple[bytes]]:
-        handle = self._handle
-        if self._segment:  # without one, the handle only passes through this machine
-            handle = msgspec.structs.replace(
-                handle, address=self._segment.address, receipt=self._segment.lend()
-            )
-        return decode_handle, (msgspec.msgpack.encode(handle),)
+        return decode_handle, (self._encoded(self._segment.lend() if self._segment else None),)
+
+    def _encoded(self, receipt: Receipt | None) -> bytes:
+        # Without a segment, the handle only passes through this machine, and stays as it came.
+        own = {"address": self._segment.address, "receipt": receipt} if self._segment else {}
+        return msgspec.msgpack.encode(msgspec.structs.replace(self._handle, **own))
 
     def _opened(self) -> Segment:
         if self._segment:
@@ -127,8 +123,7 @@ class Weights:
 
 def encode_handle(weights: Weights) -> bytes:
     """For `decode_handle` in another process, while the caller holds `weights`."""
-    handle, segment = weights._handle, weights._opened()  # noqa: SLF001
-    return msgspec.msgpack.encode(msgspec.structs.replace(handle, address=segment.address, receipt=None))
+    return weights._encoded(None)  # noqa: SLF001
 
 
 def decode_handle(data: bytes) -> Weights:

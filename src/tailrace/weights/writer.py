@@ -40,9 +40,7 @@ class Writer:
         """`expected` bytes are sure to come."""
         self.error = ""
         self._specs: dict[str, TensorSpec] = {}
-        self._unaligned: dict[
-            str, Tensor
-        ] = {}  # these go last, or they would misalign the tensors after them
+        self._unaligned: dict[str, Tensor] = {}  # these go last, or they would misalign the others
         self._end, self._reserved = HEADER_ROOM, HEADER_ROOM + expected
         self._segment: memory.Segment | None = None
         self._allocator = threading.Thread(target=self._allocate, name="tailrace-weights", daemon=True)
@@ -117,9 +115,8 @@ class Writer:
         start = math.ceil((LENGTH.size + len(header)) / HEADER_ROOM) * HEADER_ROOM
         if shift := start - HEADER_ROOM:
             for at in reversed(range(HEADER_ROOM, self._end, LARGE)):
-                self._write(
-                    memoryview(os.pread(self._descriptor, min(LARGE, self._end - at), at)), at + shift
-                )
+                data = os.pread(self._descriptor, min(LARGE, self._end - at), at)
+                self._write(memoryview(data), at + shift)
         self._write(memoryview(LENGTH.pack(start - LENGTH.size) + header.ljust(start - LENGTH.size)), 0)
 
     def _write(self, data: memoryview, at: int) -> None:

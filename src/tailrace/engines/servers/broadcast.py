@@ -13,9 +13,7 @@ from tailrace.errors import EngineError
 from tailrace.weights import TensorSpec, Weights
 
 T = TypeVar("T")
-Bucket = dict[
-    str, TensorSpec
-]  # tensors of one dtype that follow each other, and travel as one tensor of bytes
+Bucket = dict[str, TensorSpec]  # neighbours of one dtype, which travel as one tensor of bytes
 
 BUCKET_BYTES = 256 << 20
 JOIN_SECONDS = 60
@@ -31,15 +29,11 @@ class Rendezvous(msgspec.Struct):
 
 def buckets_of(weights: Weights) -> list[Bucket]:
     buckets: list[Bucket] = []
-    first: TensorSpec | None = None  # of the last bucket
+    dtype, start = "", 0  # of the last bucket
     for name, spec in weights.specs.items():
         if spec.nbytes:
-            if (
-                not first
-                or first.dtype != spec.dtype
-                or spec.start + spec.nbytes - first.start > BUCKET_BYTES
-            ):
-                first = spec
+            if spec.dtype != dtype or spec.start + spec.nbytes - start > BUCKET_BYTES:
+                dtype, start = spec.dtype, spec.start
                 buckets.append({})
             buckets[-1][name] = spec
     return buckets
@@ -52,7 +46,6 @@ class Broadcast:
         self.name, self.size = f"tailrace-{secrets.token_hex(8)}", 1 + ranks
         self._child = Child("tailrace.engines.servers.sender")
         self._child.socket.setblocking(False)
-        self._unread = b""
 
     async def connect(self, host: str, gpu: bool, invite: Callable[[Rendezvous], Awaitable[None]]) -> None:
         """`invite` has the server at `host` join, and returns once it has."""
@@ -71,7 +64,7 @@ class Broadcast:
         """`receive` has the server take these buckets, in order. Returns its result."""
         (path,), buckets = weights.folder.glob("*.safetensors"), buckets_of(weights)
         specs = [list(bucket.values()) for bucket in buckets]
-        await self._tell([(str(path), each[0].start, each[-1].start + each[-1].nbytes) for each in specs])
+        await self._tell([str(path), [(each[0].start, each[-1].start + each[-1].nbytes) for each in specs]])
         return await self._with_sender(receive(buckets))
 
     async def close(self) -> None:
@@ -97,13 +90,11 @@ class Broadcast:
             await asyncio.get_running_loop().sock_sendall(self._child.socket, line)
 
     async def _hear(self) -> bytes:
-        while b"\n" not in self._unread:
-            data = b""
-            with suppress(OSError):
-                data = await asyncio.get_running_loop().sock_recv(self._child.socket, 2**12)
-            if not data:
-                how = await asyncio.wrap_future(self._child.ended)
-                raise EngineError(f"the broadcast failed: its sender {how}")
-            self._unread += data
-        line, _, self._unread = self._unread.partition(b"\n")
-        return line
+        """The sender's next line. These are few and short, so they are read byte by byte."""
+        line = b""
+        with suppress(OSError):
+            while data := await asyncio.get_running_loop().sock_recv(self._child.socket, 1):
+                if data == b"\n":
+                    return line
+                line += data
+        raise EngineError(f"the broadcast failed: its sender {await asyncio.wrap_future(self._child.ended)}")

@@ -17,6 +17,7 @@ Event = tuple[list[int], list[float], str | None]  # new tokens, their logprobs,
 STOP_STRING = "string"  # the server found a stop string
 IGNORED_STOP = "ignored stop"  # the sample has a stop token, which the server runs past
 LONGEST_EVENT = 2**26
+_EMPTY = (b"", b"data: [DONE]")
 
 
 class Refusal(Exception):
@@ -49,12 +50,7 @@ class Events:
                     self._seen += len(tokens)
                     self.tokens += tokens
                     self.logprobs += logprobs
-            elif (
-                line
-                and self.reason is None
-                and line[:1] != b":"
-                and line.rstrip() not in (b"", b"data: [DONE]")
-            ):
+            elif self.reason is None and line.rstrip() not in _EMPTY and not line.startswith(b":"):
                 raise ValueError("it is not a stream of events")  # skipping the line could lose a token
         if self._seen > self._budget:
             raise ValueError(f"{self._seen} tokens came for a budget of {self._budget}")

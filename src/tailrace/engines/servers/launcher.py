@@ -10,7 +10,7 @@ import socket
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -39,14 +39,7 @@ class Launcher:
     """One server's command. `kind` names both the server and its module in `inside`."""
 
     def __init__(
-        self,
-        kind: str,
-        model: str | os.PathLike[str],
-        *,
-        devices: Sequence[int] | None,
-        python: str | os.PathLike[str] | None,
-        args: Sequence[str | int | float | os.PathLike[str]],
-        start_timeout: float,
+        self, kind: str, model: object, devices: object, python: object, args: object, start_timeout: float
     ) -> None:
         if not isinstance(model, str | os.PathLike) or not (name := os.fspath(model)) or name.startswith("-"):
             raise InputError(f"model must be a name on the hub or a folder, not {model!r:.80}")
@@ -119,9 +112,8 @@ class Launcher:
         lines = list(self._lines)
         last = "\n".join(lines[-SHOWN_LINES:])
         errors = (found[0] for line in lines[:-SHOWN_LINES] if (found := _EXCEPTION.search(line)))
-        earlier = "".join(
-            f"{error}\n...\n" for error in list(dict.fromkeys(errors))[-3:] if error not in last
-        )
+        latest = list(dict.fromkeys(errors))[-3:]
+        earlier = "".join(f"{error}\n...\n" for error in latest if error not in last)
         return f"{self.kind} {what}" + (f". Its last lines:\n{earlier}{last}" if lines else "")
 
     async def end(self, reason: str) -> None:
@@ -188,7 +180,7 @@ class Launcher:
             await asyncio.sleep(PROGRESS_SECONDS)
 
 
-def _visible(devices: Sequence[int]) -> list[str]:
+def _visible(devices: object) -> list[str]:
     """torch's numbers as CUDA's: under CUDA_VISIBLE_DEVICES=4,5 the driver's device 1 is 5."""
     if not isinstance(devices, list | tuple | range) or not devices:
         raise InputError(f"devices must be a list of GPU numbers, such as [0, 1], not {devices!r:.80}")

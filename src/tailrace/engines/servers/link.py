@@ -120,9 +120,7 @@ class Link:
         except self.failures as error:
             raise self.broken(error) from None
 
-    async def call(
-        self, path: str, body: object = None, *, wait: bool = True, refusable: bool = False
-    ) -> bytes:
+    async def call(self, path: str, body: object = None, wait: bool = True, refusable: bool = False) -> bytes:
         """The body of a 200. If the call is `refusable`, a status that blames it is an `InputError`."""
         status, data = await self.fetch(path, body, wait=wait)
         if status != 200:
@@ -134,9 +132,7 @@ class Link:
         try:
             return msgspec.json.decode(data, type=reply)
         except ValueError as error:
-            raise self.error(
-                f"{path} gave an unexpected reply ({error}); is it another kind of server?"
-            ) from None
+            raise self.error(f"{path} gave an unexpected reply ({error}); is it another server?") from None
 
     async def close(self) -> None:
         self.share.close()
@@ -166,9 +162,8 @@ class Link:
         return f"{path} answered {status}: {said}"
 
     def broken(self, error: BaseException) -> Exception:
-        self.restart_reason = (
-            self.restart_reason or f"the connection failed: {str(error) or type(error).__name__}"
-        )
+        cause = str(error) or type(error).__name__
+        self.restart_reason = self.restart_reason or f"the connection failed: {cause}"
         return self.error(self.restart_reason)
 
     def error(self, text: str, status: object = None) -> Exception:

@@ -12,14 +12,9 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch
+from torch.distributed import Work
 
-from tailrace.engines.servers.inside.tailrace_vllm import (
-    BUCKET_SECONDS,
-    Group,
-    Pending,
-    address_towards,
-    join,
-)
+from tailrace.engines.servers.inside.tailrace_vllm import BUCKET_SECONDS, Group, address_towards, join
 
 IN_FLIGHT = 2  # buckets, so that one is read and copied to the GPU while the other is sent
 
@@ -32,9 +27,8 @@ def main(driver: socket.socket) -> None:
     host, name, size, gpu = next(messages)
     address, backend = address_towards(host), "nccl" if gpu and torch.cuda.is_available() else "gloo"
     # Given a port alone, the store would listen on every interface.
-    listener = socket.create_server(
-        (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
-    )
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family)
     port = listener.getsockname()[1]
     store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
         address,
@@ -48,30 +42,25 @@ def main(driver: socket.socket) -> None:
     tell({"host": address, "port": port, "backend": backend})
     group = join(store, name, 0, size, backend, address)
     tell(None)
-    for ranges in messages:
-        _send(group, ranges, "cuda" if backend == "nccl" else "cpu")
+    for path, ranges in messages:
+        _send(group, path, ranges, "cuda" if backend == "nccl" else "cpu")
         tell(None)
 
 
-def _send(group: Group, ranges: list[tuple[str, int, int]], device: str) -> None:
-    """The mappings end with this call, so that they do not keep the snapshot alive."""
-    in_flight: deque[Pending] = deque()
-    for path, start, end in ranges:
+def _send(group: Group, path: str, ranges: list[tuple[int, int]], device: str) -> None:
+    """The mapping ends with this call, so that it does not keep the snapshot alive."""
+    in_flight: deque[Work] = deque()
+    with Path(path).open("rb") as file:
+        data = torch.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+    for start, end in ranges:
         if len(in_flight) == IN_FLIGHT:
             _finish(in_flight.popleft(), device)
-        skip = start % mmap.ALLOCATIONGRANULARITY
-        with Path(path).open("rb") as file:
-            memory = mmap.mmap(
-                file.fileno(), end - start + skip, access=mmap.ACCESS_COPY, offset=start - skip
-            )
-        in_flight.append(
-            group.broadcast(torch.frombuffer(memory, dtype=torch.uint8, offset=skip).to(device), 0)
-        )
+        in_flight.append(group.broadcast(data[start:end].to(device), 0))
     for work in in_flight:
         _finish(work, device)
 
 
-def _finish(work: Pending, device: str) -> None:
+def _finish(work: Work, device: str) -> None:
     work.wait()
     if device == "cuda":  # where waiting only orders the streams
         torch.cuda.current_stream().synchronize()

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from tailrace._checks import instance_of, one_of, whole_number
 from tailrace.engines.servers.events import IGNORED_STOP, Event, Events, Refusal
@@ -25,13 +25,6 @@ KINDS = ("raw", "after_temperature", "processed")
 START_SECONDS = 120  # a pool sets no deadline for a first start
 CLOSE_SECONDS = 1  # for the last aborts
 SEED_STRIDE = 0x9E3779B97F4A7C15
-
-
-class Work(NamedTuple):
-    """What a server did for a request, as in `Result`."""
-
-    cached_tokens: int
-    steps: int = 0
 
 
 class Server(Engine):
@@ -76,8 +69,8 @@ class Server(Engine):
         """Read an event that follows `seen` tokens. Raises `Refusal`, or `ValueError` if it cannot be used."""
 
     @abstractmethod
-    def _work(self, data: bytes) -> Work | None:
-        """What a stream's last event reports, if anything. May raise `ValueError`."""
+    def _work(self, data: bytes) -> Result | None:
+        """The `cached_tokens` and `steps` that a stream's last event reports, if it does. May raise `ValueError`."""
 
     @abstractmethod
     async def _abort(self, link: Link, ids: Sequence[str]) -> None:
@@ -191,9 +184,7 @@ class Server(Engine):
     async def cancel(self, request_id: str) -> None:
         self._stop(request_id)
         if (task := self._aborts.get(request_id)) is not None:
-            await asyncio.wait(
-                [task]
-            )  # unlike a plain await, this spares the shared task if we are cancelled
+            await asyncio.wait([task])  # unlike `await task`, this never cancels it for the others
             if not task.cancelled():
                 task.result()
 
@@ -234,12 +225,10 @@ class Server(Engine):
         """The body, and the budget that fits the context."""
         budget, sampling = request.budget, request.sampling
         self._check_tokens(request.tokens)
-        if self._context is not None:
-            if len(request.tokens) >= self._context:
-                raise InputError(
-                    f"{len(request.tokens)} tokens leave no room in a context of {self._context}"
-                )
-            budget = min(budget, self._context - len(request.tokens))
+        if (context := self._context) is not None:
+            if len(request.tokens) >= context:
+                raise InputError(f"{len(request.tokens)} tokens leave no room in a context of {context}")
+            budget = min(budget, context - len(request.tokens))
         settings: Body = {  # all of them, since a server fills gaps from the model's generation config
             "n": 1,
             "temperature": sampling.temperature,
@@ -253,9 +242,7 @@ class Server(Engine):
             "ignore_eos": sampling.ignore_eos,
         }
         # Stop strings only spare the server work, so those that JSON cannot carry (a lone surrogate) are left out.
-        stop = [
-            text for text in sampling.stop[: self._stops] if text.encode(errors="replace").decode() == text
-        ]
+        stop = [one for one in sampling.stop[: self._stops] if one.encode(errors="replace").decode() == one]
         if stop:
             settings["stop"] = stop
         # With the same seed, a sample that continues would draw its first random numbers again.

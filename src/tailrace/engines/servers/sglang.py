@@ -14,10 +14,10 @@ from tailrace.engines.servers.events import IGNORED_STOP, STOP_STRING, Count, Ev
 from tailrace.engines.servers.launcher import SCRATCH, Launcher
 from tailrace.engines.servers.link import Key, Link, checked_key
 from tailrace.engines.servers.model import MERGE
-from tailrace.engines.servers.server import Body, Work
+from tailrace.engines.servers.server import Body
 from tailrace.engines.servers.updates import Setup, UpdatableServer
 from tailrace.errors import InputError
-from tailrace.rollout.engine import Request, Specs
+from tailrace.rollout.engine import Request, Result, Specs
 from tailrace.weights import Weights
 
 ABORTS_AT_ONCE = 32  # each takes a call of its own
@@ -162,9 +162,8 @@ class SGLang(UpdatableServer):
         link = self._started()
         self._check_tokens(tokens)
         body = {"input_ids": tokens, "return_logprob": True, "logprob_start_len": 0, **self._asked_adapter()}
-        data = await link.call(
-            self._GENERATE, body | {"sampling_params": {"max_new_tokens": 1}}, refusable=True
-        )
+        body["sampling_params"] = {"max_new_tokens": 1}
+        data = await link.call(self._GENERATE, body, refusable=True)
         try:
             scores = msgspec.json.decode(data, type=_Scores).meta_info.input_token_logprobs[1:]
         except ValueError:
@@ -175,9 +174,7 @@ class SGLang(UpdatableServer):
 
     def _keys(self) -> list[Key]:
         (key,) = super()._keys()
-        advice = (
-            f"start the server with --admin-api-key, and give that key as admin_key or in {ADMIN_VARIABLE}"
-        )
+        advice = f"start the server with --admin-api-key, and give that as admin_key or in {ADMIN_VARIABLE}"
         return [Key(key.value, key.advice, OPEN_ROUTES), Key(self._admin_key, advice)]
 
     def _renew_keys(self) -> dict[str, str]:
@@ -191,15 +188,12 @@ class SGLang(UpdatableServer):
         settings = await link.read("/server_info", _Settings)
         replicas = settings.internal_states or [_Replica()]
         # A request's interval would override the server's own.
-        self._least_interval = max(
-            settings.stream_interval, 1 if settings.incremental_streaming_output else INTERVAL
-        )
+        floor = 1 if settings.incremental_streaming_output else INTERVAL
+        self._least_interval = max(settings.stream_interval, floor)
         if settings.skip_tokenizer_init:  # 0.5.12 would accept stop strings, and fail in its scheduler
             self._stops = 0
         if settings.enable_deterministic_inference and not self._seeds:
-            raise link.error(
-                "with --enable-deterministic-inference and seeds=False, siblings would be the same", 400
-            )
+            raise link.error("--enable-deterministic-inference with seeds=False makes siblings the same", 400)
         model = (await link.read("/model_info", _Model)).model_path
         self._may_wake = settings.enable_memory_saver and not settings.version.startswith("0")
         self._setup = Setup(
@@ -262,10 +256,10 @@ class SGLang(UpdatableServer):
                 tokens, scored, reason = tokens[:count], scored[:count], IGNORED_STOP
         return tokens, [entry[0] for entry in scored], reason
 
-    def _work(self, data: bytes) -> Work:
+    def _work(self, data: bytes) -> Result:
         work = msgspec.json.decode(data, type=_LastChunk).meta_info
         steps = work.spec_verify_ct and work.spec_verify_ct + 1  # the prefill gave the first token
-        return Work(work.cached_tokens, steps)
+        return Result(cached_tokens=work.cached_tokens, steps=steps)
 
     async def _abort(self, link: Link, ids: Sequence[str]) -> None:
         left = iter(ids)

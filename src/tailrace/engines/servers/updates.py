@@ -100,9 +100,7 @@ class UpdatableServer(Server):
             tr.Rollout([tr.engines.VLLM.launch("Qwen/Qwen3-8B", devices=[gpu]) for gpu in range(4)])
         """
         engine = cls("http://127.0.0.1", api_key="", seeds=seeds)
-        engine._launcher = Launcher(
-            cls._NAME, model, devices=devices, python=python, args=args, start_timeout=start_timeout
-        )
+        engine._launcher = Launcher(cls._NAME, model, devices, python, args, start_timeout)
         cls._add_flags(engine._launcher, 0 if lora_rank is None else whole_number("lora_rank", lora_rank, 1))
         return engine
 

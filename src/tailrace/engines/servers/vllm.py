@@ -16,10 +16,10 @@ from tailrace.engines.servers.broadcast import Broadcast, Bucket, Rendezvous
 from tailrace.engines.servers.events import STOP_STRING, Count, Event, Logprob, Refusal, Token
 from tailrace.engines.servers.launcher import Launcher
 from tailrace.engines.servers.link import Link
-from tailrace.engines.servers.server import Body, Work
+from tailrace.engines.servers.server import Body
 from tailrace.engines.servers.updates import Setup, UpdatableServer
 from tailrace.errors import InputError
-from tailrace.rollout.engine import Request, Specs
+from tailrace.rollout.engine import Request, Result, Specs
 from tailrace.weights import Weights
 
 log = logging.getLogger("tailrace")
@@ -32,12 +32,17 @@ class _Logprobs(Struct, gc=False):
     token_logprobs: list[Logprob]
 
 
+class _Score(Struct):
+    logprob: float
+
+
 class _Choice(Struct, gc=False):
     token_ids: list[Token] | None = None
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     prompt_token_ids: list[int] | None = None
+    prompt_logprobs: list[dict[int, _Score] | None] | None = None
 
 
 class _Error(Struct):
@@ -103,18 +108,6 @@ class _Results(Struct):
     results: Annotated[list[object], Meta(min_length=1)]
 
 
-class _Score(Struct):
-    logprob: float
-
-
-class _Scored(Struct):
-    prompt_logprobs: list[dict[int, _Score] | None]
-
-
-class _Scores(Struct):
-    choices: tuple[_Scored]
-
-
 _decode = msgspec.json.Decoder(_Chunk).decode
 
 
@@ -168,9 +161,8 @@ class VLLM(UpdatableServer):
         launcher.flags += ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
         launcher.flags += ["--enable-prompt-tokens-details", "--middleware", "tailrace_vllm.RequireKey"]
         launcher.flags += ["--worker-extension-cls", "tailrace_vllm.Extension"]
-        if launcher.devices and not launcher.given(
-            "-tp", "-pp", "-dp", "--pipeline-parallel-size", "--data-parallel-size"
-        ):
+        other_splits = "-tp", "-pp", "-dp", "--pipeline-parallel-size", "--data-parallel-size"
+        if launcher.devices and not launcher.given(*other_splits):
             launcher.flags += ["--tensor-parallel-size", str(len(launcher.devices))]
         launcher.defaults |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
         launcher.variables["VLLM_SERVER_DEV_MODE"] = "1"
@@ -185,7 +177,8 @@ class VLLM(UpdatableServer):
         body = {"model": self._adapter or self._model, "prompt": tokens, **settings}
         data = await link.call(self._GENERATE, body, refusable=True)
         try:
-            scores = msgspec.json.decode(data, type=_Scores).choices[0].prompt_logprobs
+            (choice,) = _decode(data).choices or []
+            scores = choice.prompt_logprobs or []
             return [(one or {})[token].logprob for token, one in zip(tokens[1:], scores[1:], strict=True)]
         except (ValueError, KeyError):
             raise link.error(f"it gave no logprobs of the prompt. {self._ADVICE}") from None
@@ -203,9 +196,7 @@ class VLLM(UpdatableServer):
 
     async def _describe(self, link: Link) -> Specs:
         models = {model.id: model for model in (await link.read("/v1/models", _Models)).data}
-        self._model = self._model or next(
-            iter(models)
-        )  # kept, since another model may come up at this address
+        self._model = self._model or next(iter(models))  # kept, in case another comes up at this address
         if self._model not in models:
             raise link.error(f"it serves {', '.join(models)}, not {self._model}", 400)
         model, sequences = models[self._model], Specs.max_sequences
@@ -270,11 +261,11 @@ class VLLM(UpdatableServer):
         matched = choice.stop_reason in request.sampling.stop
         return choice.token_ids, logprobs, STOP_STRING if matched else choice.finish_reason
 
-    def _work(self, data: bytes) -> Work | None:
+    def _work(self, data: bytes) -> Result | None:
         details = msgspec.json.decode(data, type=_LastChunk).usage.prompt_tokens_details
         self._reports_cache |= details is not None
         # Some releases leave the details out where nothing was cached.
-        return Work(details.cached_tokens if details else 0) if self._reports_cache else None
+        return Result(cached_tokens=details.cached_tokens if details else 0) if self._reports_cache else None
 
     async def _abort(self, link: Link, ids: Sequence[str]) -> None:
         assert ids, "an empty list aborts everything"

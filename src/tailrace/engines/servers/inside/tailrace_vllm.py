@@ -27,12 +27,8 @@ if TYPE_CHECKING:
 BUCKET_SECONDS = 600  # for one bucket to arrive, which includes the loading of the one before
 
 
-class Pending(Protocol):
-    def wait(self) -> object: ...
-
-
 class Group(Protocol):
-    def broadcast(self, tensor: "torch.Tensor", root: int, /) -> Pending: ...
+    def broadcast(self, tensor: "torch.Tensor", root: int, /) -> "torch.distributed.Work": ...
 
 
 def address_towards(host: str) -> str:
@@ -132,7 +128,9 @@ class Extension:
         """The next bucket arrives while this one is loaded. Each is new memory, since vLLM holds on to tensors."""
         import torch
 
-        def post(bucket: list[tuple[str, str, list[int], int]]) -> tuple[torch.Tensor, Pending]:
+        def post(
+            bucket: list[tuple[str, str, list[int], int]],
+        ) -> tuple[torch.Tensor, torch.distributed.Work]:
             assert self._tailrace_group is not None
             size = sum(nbytes for *_, nbytes in bucket)
             data = torch.empty(size, dtype=torch.uint8, device=self.device if self._tailrace_nccl else "cpu")
