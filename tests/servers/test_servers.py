@@ -96,9 +96,9 @@ async def test_samples_stream_exactly_over_one_connection(fake, engine, _):
     assert fake.connections == 1
     for fake.burst in (1, 64):  # SGLang runs past them, and has to be stopped
         count = tokens.index(tokens[4]) + 1
-        stopping = replace(
-            REQUEST, budget=200, sampling=tr.Sampling(ignore_eos=True, stop_tokens=[tokens[4]])
-        )
+        sampling = tr.Sampling(ignore_eos=True, stop_tokens=[tokens[4]])
+        # A new id, or the abort of the one before could reach it.
+        stopping = replace(REQUEST, id=f"stop{fake.burst:02}", budget=200, sampling=sampling)
         assert await collect(engine, stopping) == (tokens[:count], logprobs[:count], "stop")
         await until(lambda: not fake.running)
 
