@@ -83,7 +83,7 @@ def test_the_examples_run(page, tiny_model, tool_model, tmp_path, request):
     assert done.returncode == 0, done.stderr
     if MODEL not in code and TOOL_MODEL not in code:  # a tiny model says other things than the real one
         for block in examples(page):
-            assert (block[3] or "") in done.stdout
+            assert (block[3] or "") in re.sub(r" +\n", "\n", done.stdout)
 
 
 @each(GUIDES)
