@@ -28,6 +28,7 @@ def arguments(tmp_path, tiny_model):
     ]
 
 
+@pytest.mark.slow
 def test_a_prompt_file_becomes_samples_and_a_summary(run, arguments, tmp_path):
     status, out, _ = run(*arguments, "-n", 3, "--max-new-tokens", 20, "--ranks", 3, "--json")
     summary, samples = json.loads(out), pd.read_parquet(tmp_path / "run" / "samples")
@@ -47,13 +48,16 @@ def test_a_prompt_file_becomes_samples_and_a_summary(run, arguments, tmp_path):
     assert samples["prompt_response"].tolist() == ["2"] * 3 + ["so"] * 3
     assert samples["prompt_id"].tolist() == [7] * 6
     assert set(samples["engine"]) == {0, 1}
+    assert re.search(
+        r"tokens a step; \d+% of input tokens cached", run(*arguments, "-n", 3, "--max-new-tokens", 20)[1]
+    )
 
 
-def test_the_summary_for_people(run, arguments):
-    status, out, _ = run(*arguments, "-n", 1, "--engines", 1, "--limit", 1)
+def test_the_summary_for_people(command):
+    status, out, _ = command("-n", 1, "--limit", 1)
     assert status == 0
     assert all(word in out for word in ("1 samples", "tokens/s", "idle", "p99", "micro-batches", "padded"))
-    assert "tokens a step; 0% of input tokens cached" in out
+    assert out.endswith("Samples are in run/samples\n")
 
 
 AGENT = """
@@ -64,16 +68,12 @@ def act(episode, row):
 """
 
 
-def test_an_agent_in_the_current_folder_chats_and_its_run_has_a_report(run, arguments, tmp_path, monkeypatch):
+def test_an_agent_in_the_current_folder_chats_and_its_run_has_a_report(run, command, tmp_path, monkeypatch):
     (tmp_path / "chatting.py").write_text(AGENT)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr("tailrace.cli.terminal.LOG_SECONDS", 0.001)
-    status, out, err = run(
-        *arguments, "--agent", "chatting:act", "-n", 2, "--engines", 1, "--max-new-tokens", 9
-    )
+    status, out, err = command("--agent", "chatting:act", "-n", 2, "--limit", 2)
     assert status == 0, err
-    assert all(text in out for text in ("4 episodes, ", "Turns: mean 2.00, max 2", "Mean reward: 8 "))
+    assert all(text in out for text in ("4 episodes, ", "Turns: mean 2.00, max 2", "Mean reward: 5 "))
     assert max(map(int, re.findall(r"(\d+) of 4 episodes", err))) <= 4
     assert run("report", tmp_path / "run")[0] == 0
     assert "user:sure?" in (tmp_path / "run" / "report.html").read_text()
@@ -125,6 +125,7 @@ rollout.generate([[0, 5]] * 10_000)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["raise", "SIGINT", "SIGKILL"])
 def test_a_script_without_a_main_guard_leaves_no_child(tmp_path, tiny_model, ending):
     (tmp_path / "script.py").write_text(SCRIPT)

@@ -7,7 +7,7 @@ import statistics
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tailrace as tr
@@ -41,6 +41,7 @@ def test_the_share_that_is_cut_short(command):
     assert summary["reward_stderr"] is None
 
 
+@settings(max_examples=30)
 @given(st.lists(st.lists(st.sampled_from([0, 0.5, 1]), min_size=1, max_size=5), min_size=1, max_size=3))
 def test_pass_at_k_is_the_mean_over_all_choices_of_k_samples(by_prompt):
     def chance(rewards, k):

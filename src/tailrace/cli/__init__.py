@@ -1,4 +1,15 @@
-"""The `tailrace` command. Heavy imports wait until a command needs them."""
+"""The `tailrace` command.
+
+Bad input exits 2 with one line, before any engine starts. Standard output holds only the result. Heavy imports wait
+until a command needs them. `rollout`, `prompts`, `simulate` and `report` are the commands, and `terminal` is what
+they show with. `rollout` uses the other files, in this order:
+
+- `launch`, `functions`, `model`: the servers, the user's functions and the model that its options name.
+- `scores`: what `--score` names. The built-in ones are in `answers`, which reads numbers with `numbers`.
+- `settings`: whether the command may go on in the run folder.
+- `sampling`: draws what the folder lacks. `recorder` scores it and stores it.
+- `summary`, `rewards`: the closing figures.
+"""
 
 import sys
 from importlib import import_module
@@ -28,7 +39,7 @@ def _app(first: str) -> typer.Typer:
     return app
 
 
-def _spread(arguments: list[str]) -> list[str]:
+def _repeat_url_flags(arguments: list[str]) -> list[str]:
     """`--vllm A B` as `--vllm A --vllm B`, the only form that typer knows."""
     spread: list[str] = []
     for argument in arguments:
@@ -39,13 +50,13 @@ def _spread(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
-    arguments = _spread(sys.argv[1:]) or ["--help"]
+    arguments = _repeat_url_flags(sys.argv[1:]) or ["--help"]
     try:
         sys.exit(_app(arguments[0])(arguments, prog_name="tailrace", standalone_mode=False))
     except (TailraceError, OSError) as error:
         message, status = str(error), 2 if isinstance(error, InputError) else 1
     except Exception as error:
-        # By shape, since typer has moved its usage errors from one package to another.
+        # Typer's usage errors are known by this method, since their class differs between its versions.
         if not hasattr(error, "format_message"):
             raise
         message, status = error.format_message(), 2

@@ -12,13 +12,12 @@ from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from tailrace._checks import describe
 from tailrace.errors import InputError
 
 
-def load(flag: str, given: str, arguments: Sequence[str]) -> Callable[..., Any]:
+def load(flag: str, given: str, arguments: Sequence[str]) -> Callable[..., object]:
     """Import the function, and check that it can be called with `arguments`."""
     place, _, name = given.rpartition(":")
     is_file = place.endswith(".py")
@@ -31,9 +30,9 @@ def load(flag: str, given: str, arguments: Sequence[str]) -> Callable[..., Any]:
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{place}.".startswith(f"{error.name}."):
             raise InputError(f"{flag}: no module {place!r} is in the current folder or on the path") from None
-        raise InputError(f"{flag}: importing {place} raised {describe(error)}{_line(error)}") from None
+        raise InputError(f"{flag}: importing {place} raised {describe(error)}{_where(error)}") from None
     try:
-        function: Callable[..., Any] = attrgetter(name)(module)
+        function: Callable[..., object] = attrgetter(name)(module)
     except AttributeError:
         raise InputError(f"{flag}: {getattr(module, '__file__', None) or place} has no {name!r}") from None
     try:
@@ -72,7 +71,7 @@ def _from_path(name: str) -> ModuleType:
 
 
 def _from_file(path: Path) -> ModuleType:
-    """Like a script, it can import its neighbours. It never takes the name of a module that is in use."""
+    """Import a file, which like a script can import its neighbours. A `json.py` becomes `json_`, not `json`."""
     _search_first(path.parent)
     name = path.stem
     while name in sys.modules:
@@ -89,7 +88,7 @@ def _search_first(folder: Path) -> None:
     importlib.invalidate_caches()
 
 
-def _line(error: BaseException) -> str:
+def _where(error: BaseException) -> str:
     """The innermost line of a module's own code, as opposed to that of a function which it called."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
     return f", at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""

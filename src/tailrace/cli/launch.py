@@ -28,14 +28,15 @@ def launched(
     python: str | None,
     args: str | None,
 ) -> list[Engine]:
+    """Engines that start their own servers, one on each of `count` GPUs. There are none without a `kind`."""
     if kind is None:
         if python is not None or args is not None:
             raise InputError("--launch-python and --launch-args need --launch")
         return []
-    launch = KINDS[one_of("--launch", kind, KINDS)].launch
+    server = KINDS[one_of("--launch", kind, KINDS)]
     try:
         flags = [*(["--dtype", dtype] if dtype else []), *shlex.split(args or "")]
     except ValueError as error:
         raise InputError(f"--launch-args cannot be split into words: {error}") from None
     places = [[device] for device in range(count)] if count and count > 1 else [None]
-    return [launch(model, devices=devices, python=python, args=flags) for devices in places]
+    return [server.launch(model, devices=devices, python=python, args=flags) for devices in places]

@@ -2,14 +2,17 @@
 
 import logging
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tailrace.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 class Model(NamedTuple):
     name: str
-    tokenizer: Any
+    tokenizer: "PreTrainedTokenizerBase"
     context: int | None
     vocabulary: int | None
 
@@ -19,6 +22,7 @@ class Model(NamedTuple):
 
 
 def look_up(name: str) -> Model:
+    """Read the model's config and tokenizer, and none of its weights."""
     from transformers import AutoConfig, AutoTokenizer
 
     for library in ("transformers", "huggingface_hub"):

@@ -102,7 +102,7 @@ def final_number(text: str) -> Number | None:
 
 def only_number(text: str) -> Number | None:
     """The number that a text is, apart from units and an `x =` before it. `(1, 2)` and `x + 1` are none."""
-    text = _plain(text).rpartition("=")[2].strip(" \n$").replace("- ", "-")
+    text = _plain(text).rpartition("=")[2].lstrip(" \n$+").replace("- ", "-")
     text = re.sub(r"(?<=\d) (?=\d{3}(?![\d/]))", ",", text)
     number = _NUMBER.search(text)
     if not number or _OPERATOR.search(text, 0, number.start()) or re.search(r"[\d+\\]", text[number.end() :]):

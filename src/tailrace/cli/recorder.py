@@ -28,6 +28,8 @@ Cells = dict[str, float]  # what the score gave one row; without "reward" until 
 
 
 class Recorder:
+    """The command's writer. The folder takes `settings` with its first change, so a mistyped `-n` can be taken back."""
+
     def __init__(
         self,
         run: RevisableRun,
@@ -40,15 +42,9 @@ class Recorder:
         self.run, self._settings, self._score = run, settings, score
         self._tokenizer, self._prompt_columns = tokenizer, prompt_columns
         self._columns = ["reward"]  # that the score writes
-        self._totals: Counter[str] = (
-            Counter()
-        )  # since the command began, replaced whole for the display's thread
-
-    @property
-    def mean_reward(self) -> float | None:
-        """Of the samples that this command has added or scored."""
-        totals = self._totals
-        return totals["reward"] / totals["rewarded"] if totals["rewarded"] else None
+        self._totals: Counter[str] = Counter()
+        self._reward_sum = 0.0
+        self.mean_reward: float | None = None  # of the samples that this command has added or scored
 
     @property
     def timed_out(self) -> int:
@@ -69,17 +65,17 @@ class Recorder:
         if self.run.state not in (None, state):
             held = self.run.state["logprobs"]
             raise InputError(f"{self.run.path} holds {held} logprobs; these are {state['logprobs']}")
-        rows, metrics = shards.as_stored(batch, self._tokenizer), dict(metrics)
+        rows = shards.as_stored(batch, self._tokenizer)
         cells: list[Cells] = [{} for _ in range(len(rows))]
+        if has_score := bool(self._score and cells):
+            rows = self._make_room(rows)
+        elif cells and "reward/mean" in metrics:  # an agent's
+            self._count_rewards(metrics["reward/mean"], int(metrics["samples"]))
         try:
-            if self._score and len(rows):
-                rows = self._make_room(rows)
-                metrics |= self._score_rest(rows, cells) if scoring else {}
-            elif "reward/mean" in metrics and len(rows):  # an agent's
-                self._count(reward=metrics["reward/mean"] * metrics["samples"], rewarded=metrics["samples"])
+            if has_score and scoring:
+                metrics = metrics | self._score_rest(rows, cells)
         finally:
-            if self._score and len(rows):
-                rows = self._with_scores(rows, cells)
+            rows = self._with_scores(rows, cells) if has_score else rows
             self.run.revise(self._current_settings())
             self.run.add(rows, metrics=metrics, loads=loads, failures=failures, state=state)
 
@@ -106,6 +102,11 @@ class Recorder:
         with terminal.console(stderr=True).status("scoring the stored samples") as status:
             self.run.rewrite(scored, self._current_settings)
 
+    def _count_rewards(self, mean: float, samples: int) -> None:
+        self._totals["rewarded"] += samples
+        self._reward_sum += mean * samples
+        self.mean_reward = self._reward_sum / self._totals["rewarded"]
+
     def _current_settings(self) -> Settings:
         return self._settings | ({SCORE_COLUMNS: self._columns} if self._score else {})
 
@@ -113,10 +114,11 @@ class Recorder:
         """Rename the columns whose names the score needs."""
         for name in self._columns:
             if name in rows:
-                moved = free_name("prompt", name, self._prompt_columns)
+                moved = _free_name("prompt", name, self._prompt_columns)
                 # The rollout has moved a prompt's own aside already if the agent gave one too.
-                if name not in self._prompt_columns or any(_present(rows, moved)):
-                    moved = free_name("agent", name, rows.columns)
+                is_moved = moved in rows and any(cell is not None for cell in rows[moved])
+                if name not in self._prompt_columns or is_moved:
+                    moved = _free_name("agent", name, rows.columns)
                 rows = rows.with_columns({moved: rows[name]}).drop(name)
         return rows
 
@@ -132,17 +134,17 @@ class Recorder:
             if outcome.failure:
                 if not self._totals["failures"]:
                     log.warning("%s is kept without a reward: %s", rows.ids[own[-1]], outcome.failure)
-                self._count(failures=1)
+                self._totals.update(failures=1)
                 continue
-            self._count(reward=outcome.columns["reward"][0], rewarded=1)
+            self._count_rewards(outcome.columns["reward"][0], 1)
             for name, (value,) in outcome.columns.items():
                 for row in own:
-                    cells[row][free_name("score", name, ["id", *rows.columns])] = value
+                    cells[row][_free_name("score", name, ["id", *rows.columns])] = value
         metrics = {
             f"score/{name}": sum(getattr(outcome, name) for outcome in outcomes)
             for name in ("seconds", "timeouts", "crashes")
         }
-        self._count(**metrics)
+        self._totals.update(metrics)
         return metrics
 
     def _with_scores(self, rows: Batch, cells: list[Cells]) -> Batch:
@@ -155,17 +157,9 @@ class Recorder:
             }
         )
 
-    def _count(self, **amounts: float) -> None:
-        totals = self._totals.copy()
-        totals.update(amounts)
-        self._totals = totals
 
-
-def free_name(prefix: str, name: str, taken: Collection[str]) -> str:
+def _free_name(prefix: str, name: str, taken: Collection[str]) -> str:
+    """`name`, or if that is taken `prefix_name`, and so on."""
     while name in taken:
         name = f"{prefix}_{name}"
     return name
-
-
-def _present(rows: Batch, name: str) -> list[bool]:
-    return [cell is not None for cell in rows[name]] if name in rows else []

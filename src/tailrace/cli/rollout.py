@@ -28,7 +28,7 @@ from tailrace.cli.prompts import (
 )
 from tailrace.cli.scores import TIMEOUT, choose_score
 from tailrace.cli.settings import check_continues, settings_of
-from tailrace.cli.summary import show, show_rewards, summarize
+from tailrace.cli.summary import show, summarize
 from tailrace.engines import VLLM, Engine, Local, SGLang
 from tailrace.errors import InputError, RolloutError
 from tailrace.prompts.reader import Prompts, open_table
@@ -201,14 +201,11 @@ def rollout(
         summary = summarize(RunReader(out), table.columns, ranks=ranks, micro_batch_tokens=micro_batch_tokens)
     if recorder.timed_out:
         print(f"--score timed out or crashed on {recorder.timed_out:,} {noun}, which got 0", file=sys.stderr)
+    summary |= {"prompts": len(rows), **missing._asdict()}
     if as_json:
-        print(json.dumps(summary | missing._asdict()))
+        print(json.dumps(summary))
     else:
-        show(summary)
-        if missing.skipped:
-            print(f"\nSkipped {missing.skipped:,} of {len(rows):,} prompts as too long")
-        print(f"\nSamples are in {terminal.plain(str(out / 'samples'))}")
-        show_rewards(summary)
+        show(summary, out)
     faults = [f"{missing.failed:,} of {len(rows):,} prompts failed"] if missing.failed else []
     if scoring and (unscored := summary["samples"] - summary.get("rewarded", 0)):
         faults.append(f"{unscored:,} of {summary['samples']:,} {noun} have no reward, since --score failed")

@@ -4,7 +4,7 @@ import json
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -17,10 +17,12 @@ from tailrace.errors import InputError
 from tailrace.rollout.core import policies
 from tailrace.rollout.engine import Costs, Specs
 from tailrace.runs import Run, RunReader
+from tailrace.runs.layout import Json, Settings
 from tailrace.runs.work import MOST_TOKENS_PER_STEP, total_work
 
 BASELINE = "least-in-flight"
-H100_8B: dict[str, Any] = {"device": "H100", "flops_per_token": 16e9}
+DEFAULT_COSTS_MS = (7, 0.03, 0.00006, 0.03)  # of 8B parameters on one H100, the one device whose MFU is known
+Totals = dict[str, float]  # of one policy's simulation
 
 
 def simulate(
@@ -92,7 +94,9 @@ def simulate(
     costs = Costs(
         step=step_ms / 1e3, sequence=sequence_ms / 1e3, token=token_ms / 1e3, prefill=prefill_ms / 1e3
     )
-    device = H100_8B if (step_ms, sequence_ms, token_ms, prefill_ms) == (7, 0.03, 0.00006, 0.03) else {}
+    specs = Specs(max_sequences=max_sequences, max_tokens=max_tokens, costs=costs)
+    if (step_ms, sequence_ms, token_ms, prefill_ms) == DEFAULT_COSTS_MS:
+        specs = replace(specs, device="H100", flops_per_token=16e9)
     simulation = Simulation(
         draws=lengths.draw(
             groups=groups,
@@ -104,7 +108,7 @@ def simulate(
             keep_rate=keep_rate,
         ),
         groups=groups,
-        engines=[Specs(max_sequences=max_sequences, max_tokens=max_tokens, costs=costs, **device)] * engines,
+        engines=[specs] * engines,
         max_new_tokens=max_new_tokens,
         max_staleness=max_staleness,
         train_seconds=train_seconds,
@@ -148,7 +152,7 @@ def _recorded_drafts(trace: Path | None) -> tuple[float, str]:
     return 1.0, "assumed"
 
 
-def _baselines(simulation: Simulation, results: dict[str, dict[str, float]]) -> dict[str, dict[str, float]]:
+def _baselines(simulation: Simulation, results: dict[str, Totals]) -> dict[str, Totals]:
     """`BASELINE` without staleness, drafts or parts, with each alone, and for episodes in lockstep.
 
     Empty if the simulation has none of these.
@@ -174,7 +178,8 @@ def _baselines(simulation: Simulation, results: dict[str, dict[str, float]]) -> 
         }
 
 
-def _totals(simulation: Simulation, policy: str, run: Run | None) -> dict[str, float]:
+def _totals(simulation: Simulation, policy: str, run: Run | None) -> Totals:
+    """Simulate one policy, and record its steps in `run`."""
     totals = dict.fromkeys(("samples", "tokens", "seconds", "moves"), 0.0)
     idle = cached = read = 0.0
     for step in simulation.run(policy):
@@ -197,7 +202,7 @@ def _record(run: Run, step: Step, simulation: Simulation) -> None:
 
     from tailrace.batch import Batch
 
-    groups = step.delivery.groups  # of an episode, they hold the last turn
+    groups = step.delivery.groups  # whose `turns` has only the last turn of each episode
     samples = [sample for group in groups for sample in sorted(group.turns, key=lambda turn: turn.index)]
     episodes = [episode for group in groups for episode in simulation.draws[group.number].turns()]
     lengths = [sum(min(turn.length, simulation.max_new_tokens) for turn in episode) for episode in episodes]
@@ -215,7 +220,7 @@ def _record(run: Run, step: Step, simulation: Simulation) -> None:
     run.add(Batch(columns, ids=ids), metrics=step.metrics, loads=step.loads)
 
 
-def _show(figures: dict[str, Any], settings: dict[str, Any]) -> None:
+def _show(figures: dict[str, Json], settings: Settings) -> None:
     out, results = terminal.console(), figures["policies"]
     workload = (
         "a synthetic workload" if settings["trace"] == "synthetic" else terminal.plain(settings["trace"])

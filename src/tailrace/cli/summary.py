@@ -1,70 +1,123 @@
-"""The closing summary of `tailrace rollout`."""
+"""The closing summary of `tailrace rollout`, of the whole folder. `summarize` gives what `--json` prints."""
 
+import math
 from collections import Counter
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tailrace.balance import plan
 from tailrace.cli import terminal
 from tailrace.cli.rewards import summarize_rewards
 from tailrace.runs import RunReader
-from tailrace.runs.rows import COLUMNS, samples_of, written
+from tailrace.runs.layout import Json
+from tailrace.runs.rows import cells
 from tailrace.runs.work import total_work
 
 PLANNED = 16_384  # the first rows stand for a trainer's batch
+Summary = dict[str, Json]
+
+
+class _Rows(NamedTuple):
+    """A value for each row of the folder. An episode's rows are neighbours."""
+
+    group: NDArray[np.int64]
+    sample: NDArray[np.int64]
+    engine: NDArray[np.int64]
+    finish_reason: NDArray[np.object_]
+    prompt_tokens: NDArray[np.int32]
+    response_tokens: NDArray[np.int32]
+    written: NDArray[np.int32]  # the response's tokens that are the model's, and not a tool's
+    turns: NDArray[np.int64]
+    reward: NDArray[np.float64]  # the score's, or else the agent's; NaN for none
 
 
 def summarize(
     run: RunReader, prompt_columns: Collection[str], *, ranks: int, micro_batch_tokens: int
-) -> dict[str, Any]:
-    """Of the whole folder, which may have been written in several sittings."""
-    counts: Counter[int] = Counter()
-    reasons: Counter[str] = Counter()
-    made: Counter[int] = Counter()
-    pairs: list[tuple[int, int]] = []
-    for shard in run.shards(["prompt_ids", "finish_reason", "engine", *COLUMNS]):
-        sizes = [
-            shard[name].combine_chunks().value_lengths().to_pylist()
-            for name in ("prompt_ids", "response_ids")
-        ]
-        samples, ends = samples_of(shard, len(shard)), shard["finish_reason"].to_pylist()
-        counts.update(sample.tokens or 0 for sample in samples)
-        reasons.update(ends[sample.rows[-1]] for sample in samples)
-        for engine, length in zip(shard["engine"].to_pylist(), written(shard, len(shard)), strict=True):
-            if length:  # an episode without a turn has no engine
-                made[engine] += length
-        pairs += list(zip(*sizes, strict=True))[: PLANNED - len(pairs)]
-    seconds, idle = 0.0, dict.fromkeys(made, 0.0)
+) -> Summary:
+    rows = _read(run, prompt_columns)
+    last = np.flatnonzero(np.diff(rows.group, append=-1) | np.diff(rows.sample, append=-1))  # of each sample
+    first = np.append(0, last[:-1] + 1)
+    lengths, reasons = np.add.reduceat(rows.written, first), Counter(rows.finish_reason[last])
+    percentiles = np.percentile(lengths, [50, 90, 99, 100], method="inverted_cdf").tolist()
+    summary = {
+        "samples": len(last),
+        **_engines(run, rows),
+        "lengths": dict(zip(("p50", "p90", "p99", "max"), percentiles, strict=True)),
+        "finish_reasons": dict(reasons.most_common()),
+        "cut_short": reasons["length"] / len(last),
+        **_training(rows, ranks, micro_batch_tokens),
+    }
+    if "agent" in run.settings:
+        turns = np.add.reduceat(rows.turns, first)
+        summary |= {"rows": len(rows.group), "turns": {"mean": float(turns.mean()), "max": int(turns.max())}}
+        if timed := [entry.metrics for entry in run.entries() if "tool_seconds/mean" in entry.metrics]:
+            means, episodes = ([one[name] for one in timed] for name in ("tool_seconds/mean", "samples"))
+            most = max(one["tool_seconds/max"] for one in timed)
+            summary["tool_seconds"] = {"mean": float(np.average(means, weights=episodes)), "max": most}
+    rewarded = last[~np.isnan(rows.reward[last])]
+    # Under an agent that gives no reward, the episodes that spent a limit still have one. Their mean says nothing.
+    only_limits = "score" not in run.settings and "stop" not in rows.finish_reason[rewarded]
+    if len(rewarded) == len(last) or (len(rewarded) and not only_limits):
+        summary |= summarize_rewards(rows.group[rewarded].tolist(), rows.reward[rewarded].tolist())
+    return summary
+
+
+def _read(run: RunReader, prompt_columns: Collection[str]) -> _Rows:
+    parts, has_agent = [], "agent" in run.settings
+    plain = ("group", "sample", "engine", "finish_reason")
+    more = ("prompt_ids", "response_ids", "reward", *("response_mask", "turns", "prompt_reward") * has_agent)
+    for shard in run.shards([*plain, *more]):
+        prompts, responses = (
+            shard[name].combine_chunks().value_lengths().to_numpy() for name in ("prompt_ids", "response_ids")
+        )
+        written, turns, rewards = responses, np.ones(len(shard), np.int64), np.full(len(shard), math.nan)
+        if has_agent:
+            written = np.array([mask.sum() for mask in shard["response_mask"].to_numpy()], np.int32)
+            turns = shard["turns"].to_numpy()
+        present = {name for name in shard.column_names if shard[name].null_count < len(shard)}
+        # A prompt's own `reward` becomes `prompt_reward` only in the batches where the agent gave one too.
+        is_agents = has_agent and ("reward" not in prompt_columns or "prompt_reward" in present)
+        if "reward" in present and ("score" in run.settings or is_agents):
+            rewards = np.array(cells(shard, "reward", len(shard)), float)
+        parts.append(
+            (*(shard[name].to_numpy() for name in plain), prompts, responses, written, turns, rewards)
+        )
+    return _Rows._make(map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _engines(run: RunReader, rows: _Rows) -> Summary:
+    # An episode without a turn has no engine.
+    seconds, idle = 0.0, dict.fromkeys(np.unique(rows.engine[rows.written > 0]).tolist(), 0.0)
     for entry in run.entries():
         seconds += entry.metrics["seconds"]
         for name, share in entry.metrics.items():
             if name.startswith("idle_share/"):
                 engine = int(name.partition("/")[2])
                 idle[engine] = idle.get(engine, 0.0) + share * entry.metrics["seconds"]
-
-    prompts, responses = np.array(pairs).T
-    lengths = prompts + responses
-    cap = max(micro_batch_tokens, int(lengths.max()))
-    placed = plan(lengths, ranks=ranks, max_tokens=cap)
-    values, weights = np.array(sorted(counts.items())).T
-    percentiles = values[
-        np.searchsorted(weights.cumsum(), np.array([50, 90, 99, 100]) * counts.total() / 100)
-    ]
     return {
-        "samples": counts.total(),
-        "tokens": made.total(),
+        "tokens": int(rows.written.sum()),
         "seconds": seconds,
-        "tokens_per_second": made.total() / seconds,
+        "tokens_per_second": int(rows.written.sum()) / seconds,
         "idle_share": sum(idle.values()) / max(len(idle), 1) / seconds,
         **total_work(run.entries()),
         "engines": [
-            {"tokens": made[engine], "idle_share": idle[engine] / seconds} for engine in sorted(idle)
+            {"tokens": int(rows.written[rows.engine == engine].sum()), "idle_share": idle[engine] / seconds}
+            for engine in sorted(idle)
         ],
-        "lengths": dict(zip(("p50", "p90", "p99", "max"), percentiles.tolist(), strict=True)),
-        "finish_reasons": dict(reasons.most_common()),
-        "cut_short": reasons["length"] / counts.total(),
+    }
+
+
+def _training(rows: _Rows, ranks: int, micro_batch_tokens: int) -> Summary:
+    """How the first rows would fall on a trainer's ranks."""
+    prompts, responses = rows.prompt_tokens[:PLANNED], rows.response_tokens[:PLANNED]
+    lengths = prompts + responses
+    cap = max(micro_batch_tokens, int(lengths.max()))
+    placed = plan(lengths, ranks=ranks, max_tokens=cap)
+    return {
         "micro_batch_tokens": cap,
         "ranks": [
             {
@@ -76,29 +129,11 @@ def summarize(
         ],
         # As int64 ids. Padded is the usual layout: the longest prompt and the longest response on every row.
         "packed_bytes": 8 * int(lengths.sum()),
-        "padded_bytes": 8 * len(pairs) * int(prompts.max() + responses.max()),
-        **(_summarize_episodes(run) if "agent" in run.settings else {}),
-        **summarize_rewards(run, prompt_columns),
+        "padded_bytes": 8 * len(lengths) * int(prompts.max() + responses.max()),
     }
 
 
-def _summarize_episodes(run: RunReader) -> dict[str, Any]:
-    """What an agent adds to the summary. An episode counts once, however many rows it has."""
-    rows, turns = 0, []
-    for shard in run.shards(COLUMNS):
-        rows += len(shard)
-        turns += [sample.turns or 0 for sample in samples_of(shard, len(shard))]
-    figures: dict[str, Any] = {"rows": rows, "turns": {"mean": sum(turns) / len(turns), "max": max(turns)}}
-    if timed := [entry.metrics for entry in run.entries() if "tool_seconds/mean" in entry.metrics]:
-        means, episodes = ([one[name] for one in timed] for name in ("tool_seconds/mean", "samples"))
-        figures["tool_seconds"] = {
-            "mean": float(np.average(means, weights=episodes)),
-            "max": max(one["tool_seconds/max"] for one in timed),
-        }
-    return figures
-
-
-def show(summary: Mapping[str, Any]) -> None:
+def show(summary: Summary, folder: Path) -> None:
     out = terminal.console()
     noun, unit = ("episodes", "rows") if "turns" in summary else ("samples", "samples")
     out.print(
@@ -130,19 +165,16 @@ def show(summary: Mapping[str, Any]) -> None:
     out.print(
         f"Token ids: {terminal.size(packed)} packed, {terminal.size(padded)} padded ({padded / packed:.1f}x)"
     )
-
-
-def show_rewards(summary: Mapping[str, Any]) -> None:
-    if "reward" not in summary:
-        return
-    out, most = terminal.console(), max(summary["pass_at"])
-    error = (
-        ""
-        if summary["reward_stderr"] is None
-        else f" ± {summary['reward_stderr']:.2g} (standard error over prompts)"
-    )
-    some = f", of the {summary['rewarded']:,} that have one" * (summary["rewarded"] < summary["samples"])
-    shown = [k for k in summary["pass_at"] if k == most or k.bit_count() == 1]
-    out.print(f"\nCut short by the budget: {summary['cut_short']:.1%}")
-    out.print(", ".join(f"pass@{k} {summary['pass_at'][k]:.1%}" for k in shown))
-    out.print(f"Mean reward: {summary['reward']:.4g}{error}{some}")
+    if summary["skipped"]:
+        out.print(f"\nSkipped {summary['skipped']:,} of {summary['prompts']:,} prompts as too long")
+    out.print(f"\nSamples are in {terminal.plain(str(folder / 'samples'))}")
+    if "reward" in summary:
+        out.print(f"\nCut short by the budget: {summary['cut_short']:.1%}")
+        chances, error = summary["pass_at"], summary["reward_stderr"]
+        shown = [k for k in chances if k.bit_count() == 1 or k == len(chances)]
+        out.print(", ".join(f"pass@{k} {chances[k]:.1%}" for k in shown))
+        out.print(
+            f"Mean reward: {summary['reward']:.4g}"
+            + ("" if error is None else f" ± {error:.2g} (standard error over prompts)")
+            + f", of the {summary['rewarded']:,} that have one" * (summary["rewarded"] < summary["samples"])
+        )

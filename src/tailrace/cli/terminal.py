@@ -1,4 +1,4 @@
-"""What the commands show."""
+"""What the commands show. Text from files, models and servers goes through `plain` first."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ Progress = Mapping[str, Any]  # as `Rollout.progress` gives it
 
 
 def plain(text: str) -> str:
-    """One line that a terminal cannot take for commands."""
+    """The text on one line, with control characters spelled out so that the terminal obeys none."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in " ".join(text.split()))
 
 

@@ -10,26 +10,29 @@ import numbers
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from tailrace.errors import FormatError, InputError
 from tailrace.runs import layout
+from tailrace.runs.layout import Json
 
 Load = tuple[float, int, int]  # seconds, engine, running samples
 
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True):
-    """One batch. Its times are on the run's clock, where each sitting starts as the one before ends."""
+    """One batch's line. Its times are on the run's clock, which leaves out the breaks between sittings.
+
+    A sitting is a stretch with one rollout. It begins, with idle engines, on opening and when `time` goes back.
+    """
 
     number: int
     rows: int
-    sitting: int  # grows when the rollout's clock starts again, and with it every engine is empty
+    sitting: int
     end: float
     metrics: dict[str, int | float]
     failures: dict[int, str]
-    state: Any
+    state: Json
     loads_json: msgspec.Raw = msgspec.field(name="loads")  # most of a line, and seldom wanted
 
     @property
@@ -78,10 +81,10 @@ def read(folder: Path) -> Iterator[tuple[Entry, int]]:
             yield entry, size
 
 
-def plain_json(what: str, value: Any) -> Any:
+def plain_json(what: str, value: object) -> Json:
     """A copy of `value` as it will be read back. Refuses what JSON would change, except tuples."""
 
-    def check_keys(part: Any) -> None:
+    def check_keys(part: object) -> None:
         if isinstance(part, dict):
             for key in part:
                 if not isinstance(key, str):
@@ -98,12 +101,13 @@ def plain_json(what: str, value: Any) -> Any:
     return json.loads(text)
 
 
-def checked_metrics(metrics: Mapping[str, Any]) -> dict[str, int | float]:
+def checked_metrics(metrics: Mapping[str, object]) -> dict[str, int | float]:
     if not isinstance(metrics, Mapping):
         raise InputError(f"metrics must be a dict of numbers, not {metrics!r:.80}")
     checked: dict[str, int | float] = {}
     for name, given in metrics.items():
-        value = given.item() if hasattr(given, "item") and math.prod(given.shape) == 1 else given
+        is_one_number = hasattr(given, "shape") and math.prod(given.shape) == 1  # in a tensor or an array
+        value = given.item() if is_one_number and hasattr(given, "item") else given
         if not isinstance(name, str) or not isinstance(value, numbers.Real):
             raise InputError(f"metrics must map names to single numbers, not {name!r} to {given!r:.80}")
         checked[name] = int(value) if isinstance(value, numbers.Integral) else float(value)
@@ -116,7 +120,7 @@ def checked_metrics(metrics: Mapping[str, Any]) -> dict[str, int | float]:
 
 def checked_loads(loads: Iterable[Load]) -> list[Load]:
     checked = []
-    load: Any = loads
+    load: object = loads  # for the message, if `loads` cannot be iterated
     try:
         for load in loads:
             time, engine, running = load

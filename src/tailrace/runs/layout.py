@@ -15,7 +15,7 @@ JOURNAL = "journal.jsonl"
 SAMPLES = "samples"
 # Whatever is unfinished stays out of `samples`, where other readers would find it.
 DRAFTS = ".drafts"
-NEXT_SAMPLES = f"{DRAFTS}/widened"  # whole if there is no `samples`
+NEXT_SAMPLES = f"{DRAFTS}/widened"  # complete whenever there is no `samples`
 NEXT_HEADER = f"{DRAFTS}/{HEADER}"
 
 Json = Any  # as `json.loads` gives it
@@ -27,7 +27,7 @@ def shard_name(number: int) -> str:
 
 
 def samples_of(folder: Path) -> Path:
-    """Where the shards are, also between the two renames that replace them all."""
+    """Where the shards are, also in the middle of `swap_samples`."""
     return folder / (NEXT_SAMPLES if _is_swapping(folder) else SAMPLES)
 
 
@@ -54,7 +54,7 @@ def _is_swapping(folder: Path) -> bool:
 
 
 def open_shard(folder: Path, number: int) -> BinaryIO:
-    for _ in range(2):  # a writer may make each of those renames just as we look
+    for _ in range(2):  # `swap_samples` has two renames, and either may come between the look and the opening
         with suppress(FileNotFoundError):
             return (samples_of(folder) / shard_name(number)).open("rb")
     return (samples_of(folder) / shard_name(number)).open("rb")

@@ -3,11 +3,16 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
+
+import msgspec
 
 from tailrace.errors import FormatError
 from tailrace.runs import journal, layout
 from tailrace.runs.journal import Entry
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 class RunReader:
@@ -18,19 +23,19 @@ class RunReader:
         self.settings = layout.read_settings(self.path)
 
     def entries(self) -> Iterator[Entry]:
+        """The journal's line for each batch."""
+        # The command may have replaced the rewards since a line was written, so only the samples tell them.
+        outdated = ("reward/",) if "score_columns" in self.settings else ()
         for entry, _ in journal.read(self.path):
-            if (
-                "score_columns" in self.settings
-            ):  # the samples may have been scored again since the journal's line
-                for name in [name for name in entry.metrics if name.startswith("reward/")]:
-                    del entry.metrics[name]
-            yield entry
+            metrics = {name: value for name, value in entry.metrics.items() if not name.startswith(outdated)}
+            yield msgspec.structs.replace(entry, metrics=metrics)
 
-    def shards(self, columns: Sequence[str] | None = None) -> Iterator[Any]:
+    def shards(self, columns: Sequence[str] | None = None) -> Iterator["pa.Table"]:
         """A `pyarrow.Table` for each batch that has rows, with those of `columns` that the run has."""
         return (self.shard(entry.number, columns) for entry in self.entries() if entry.rows)
 
-    def shard(self, number: int, columns: Sequence[str] | None = None) -> Any:
+    def shard(self, number: int, columns: Sequence[str] | None = None) -> "pa.Table":
+        """The rows of one batch."""
         with layout.open_shard(self.path, number) as file:
             return read_table(file, columns)
 
@@ -49,7 +54,7 @@ def check_shard(folder: Path, entry: Entry) -> None:
         raise FormatError(f"{folder} is damaged: {file.name} has {rows} rows, not {entry.rows}")
 
 
-def read_table(file: BinaryIO, columns: Sequence[str] | None = None) -> Any:
+def read_table(file: BinaryIO, columns: Sequence[str] | None = None) -> "pa.Table":
     import pyarrow as pa
     import pyarrow.parquet as pq
 

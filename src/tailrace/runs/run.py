@@ -11,49 +11,55 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from threading import Lock
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import msgspec
 
 from tailrace.errors import FormatError, InputError
 from tailrace.runs import journal, layout
 from tailrace.runs.journal import Entry, Load
+from tailrace.runs.layout import Json, Settings
 from tailrace.runs.reader import check_shard
 
 if TYPE_CHECKING:
     from tailrace.batch import Batch
+    from tailrace.rollout.chain import Tokenizer
 
 
 class Run:
     """A folder that records batches as they come, and goes on where it stopped when it is opened again.
 
+        with tr.Run("runs/grpo", settings={"model": model}) as run:
+            for batch in rollout.stream(prompts, groups=64):
+                run.add(batch, metrics=rollout.metrics, state=rollout.state_dict())
+
     `settings` is plain JSON that says what is run. A folder that holds batches of other settings is refused.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, settings: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, settings: Mapping[str, Json] | None = None) -> None:
         if not isinstance(settings, Mapping | None):
             raise InputError(f"settings must be a dict, not {settings!r:.80}")
         wanted = journal.plain_json("settings", dict(settings or {}))
         self.path = Path(path)
         self._folder = self.path.absolute()
         self._lock, self._process = Lock(), os.getpid()
-        self._size = self._batches = 0
+        self._size = self._batches = 0  # of the journal's lines that count: their bytes and their number
         self._last: Entry | None = None
-        self._state: Any = None
+        self._state: Json = None
         try:
-            self._check_folder()
+            self._refuse_foreign()
             self._folder.mkdir(parents=True, exist_ok=True)
             self._journal = (self._folder / layout.JOURNAL).open("ab", buffering=0)
         except OSError as error:
             raise InputError(f"cannot write to {self.path}: {error.strerror}") from None
         try:
-            self._take(wanted)
+            self._lock_and_read(wanted)
         except BaseException:
             self._journal.close()
             raise
         self._sitting = 0 if self._last is None else self._last.sitting + 1
         self._origin = 0.0 if self._last is None else self._last.end
-        self._time = 0.0  # the latest on the rollout's own clock
+        self._time = 0.0  # the latest `time` metric, on the rollout's own clock
 
     def __enter__(self) -> Self:
         return self
@@ -62,29 +68,30 @@ class Run:
         self.close()
 
     @property
-    def state(self) -> Any:
+    def state(self) -> Json:
         """The last state that was recorded, or None."""
         return journal.plain_json("state", self._state)
 
     @property
     def batches(self) -> int:
-        """How many the folder holds."""
+        """How many batches the folder holds."""
         return self._batches
 
     def add(
         self,
         batch: "Batch",
         *,
-        metrics: Mapping[str, Any],
+        metrics: Mapping[str, object],
         loads: Iterable[Load] = (),
         failures: Mapping[int, str] | None = None,
-        state: Any = None,
-        tokenizer: Any = None,
+        state: Json = None,
+        tokenizer: "Tokenizer | None" = None,
     ) -> None:
         """Record a batch with all that is given, or on an error none of it.
 
-        `state` is plain JSON to resume from. With a `tokenizer`, the samples get the decoded `response`,
-        and episodes the `segments` from which the report shows their conversation.
+        `metrics`, `loads` and `failures` are as a `Rollout` gives them, with any numbers of your own. `state` is
+        plain JSON to resume from. With a `tokenizer`, the samples get the decoded `response`, and episodes the
+        `segments` from which the report shows their conversation.
         """
         from tailrace.runs import shards
 
@@ -94,7 +101,7 @@ class Run:
         with self._lock:
             if self._journal.closed:
                 raise InputError(f"the run in {self.path} is closed")
-            entry = self._entry(len(samples), numbers, changes, reasons, state)
+            entry = self._next_entry(len(samples), numbers, changes, reasons, state)
             line = journal.to_line(entry)
             name = layout.shard_name(entry.number)
             draft, shard = self._folder / layout.DRAFTS / name, self._folder / layout.SAMPLES / name
@@ -111,18 +118,19 @@ class Run:
                 with suppress(OSError):  # the next add or opening tries again
                     self._clean_up()
                 raise
-            self._note(entry, self._size + len(line))
+            self._advance(entry, self._size + len(line))
 
     def close(self) -> None:
+        """Release the folder for another writer."""
         with self._lock:
             if not self._journal.closed:
-                # Forks share the lock: one must neither keep it after its parent, nor take it from them.
+                # A fork shares the lock. The parent unlocks although a fork lives on, and a fork never unlocks.
                 if os.getpid() == self._process:
                     fcntl.flock(self._journal, fcntl.LOCK_UN)
                 self._journal.close()
 
-    def _check_folder(self) -> None:
-        """Refuse what is not ours before anything is made in it."""
+    def _refuse_foreign(self) -> None:
+        """Refuse a folder that is neither empty nor a run's, before anything is made in it."""
         folder, entries = self._folder, self._folder / layout.JOURNAL
         if (folder / layout.HEADER).exists():
             layout.read_settings(self.path)
@@ -136,7 +144,7 @@ class Run:
             if others := sorted({path.name for path in folder.iterdir()} - ours):
                 raise InputError(f"{self.path} is not empty, and not a run folder: it holds {others[0]!r}")
 
-    def _take(self, settings: dict[str, Any]) -> None:
+    def _lock_and_read(self, settings: Settings) -> None:
         try:
             fcntl.flock(self._journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -146,7 +154,7 @@ class Run:
         for entry, size in journal.read(self.path):
             if entry.rows:
                 check_shard(self.path, entry)
-            self._note(entry, size)
+            self._advance(entry, size)
             known.add(layout.shard_name(entry.number))
         found = {path.name for path in layout.samples_of(self._folder).glob("[!._]*.parquet")}
         if strays := sorted(found - known):
@@ -161,7 +169,7 @@ class Run:
         self._clean_up()
 
     def _clean_up(self) -> None:
-        """Undo an unfinished add. Its shard goes first, so that there is never one without an entry."""
+        """Undo an unfinished add: its shard before its entry, so that no shard is ever without one."""
         samples, drafts = self._folder / layout.SAMPLES, self._folder / layout.DRAFTS
         layout.finish_swap(self._folder)
         (samples / layout.shard_name(self._batches)).unlink(missing_ok=True)
@@ -175,13 +183,14 @@ class Run:
             rest = rest[self._journal.write(rest) :]
         os.fsync(self._journal.fileno())
 
-    def _note(self, entry: Entry, size: int) -> None:
+    def _advance(self, entry: Entry, size: int) -> None:
         state = self._state if entry.state is None else entry.state
         self._last, self._size, self._batches, self._state = entry, size, entry.number + 1, state
 
-    def _entry(
-        self, rows: int, metrics: dict[str, float], loads: list[Load], failures: dict[int, str], state: Any
+    def _next_entry(
+        self, rows: int, metrics: dict[str, float], loads: list[Load], failures: dict[int, str], state: Json
     ) -> Entry:
+        """With its times on the run's clock: after a sitting that ended at 10 s, a `time` of 3 is stored as 13."""
         end = 0.0 if self._last is None else self._last.end
         if "time" in metrics:
             if metrics["time"] < self._time:  # a new Rollout has taken over

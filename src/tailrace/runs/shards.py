@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -22,6 +22,7 @@ from tailrace.batch.batch import need_batch
 from tailrace.batch.columns import same
 from tailrace.errors import InputError
 from tailrace.rollout.assemble import DECODED, beside
+from tailrace.rollout.chain import Tokenizer
 from tailrace.runs import layout
 from tailrace.runs.reader import read_table
 
@@ -30,7 +31,7 @@ _KEY = b"tailrace"  # of the metadata that `Batch.save` writes
 
 
 class _Type(NamedTuple):
-    arrow: Any
+    arrow: pa.DataType
     is_json: bool
 
 
@@ -38,8 +39,8 @@ _ABSENT = _Type(pa.null(), False)
 _JSON = _Type(pa.string(), True)
 
 
-def as_stored(batch: Batch, tokenizer: Any) -> Batch:
-    """The rows to store. `id`, `response` and `segments` are the folder's names, so a prompt's own move aside."""
+def as_stored(batch: Batch, tokenizer: Tokenizer | None) -> Batch:
+    """The rows to store. A prompt's own `id`, `response` or `segments` gets `prompt_` before its name."""
     need_batch("batch", batch)
     given, texts = dict(batch.items()), None
     if tokenizer is not None and len(batch):
@@ -68,12 +69,12 @@ def _has_episodes(batch: Batch) -> bool:
     )
 
 
-def _segments(batch: Batch, tokenizer: Any) -> list[list[dict[str, Any]]]:
+def _segments(batch: Batch, tokenizer: Tokenizer) -> list[list[dict[str, object]]]:
     """Each row's input, then its response cut wherever the mask changes. Special tokens show the roles."""
 
-    @cache  # siblings share their input, and turns their glue
+    @cache  # siblings share their input, and the template's tokens between turns recur
     def text(ids: tuple[int, ...]) -> str:
-        return str(tokenizer.decode(list(ids), skip_special_tokens=False))
+        return tokenizer.decode(list(ids), skip_special_tokens=False)
 
     rows = []
     columns = (batch[name].tolist() for name in ("prompt_ids", "response_ids", "response_mask"))
@@ -150,7 +151,7 @@ def _merge(one: _Type, other: _Type) -> _Type:
     return _JSON if common is None else _Type(common, False)
 
 
-def _common(one: Any, other: Any) -> Any:
+def _common(one: pa.DataType, other: pa.DataType) -> pa.DataType:
     """The Arrow type that holds the values of both as they are, or None."""
     if one == other or pa.types.is_null(other):
         return one
@@ -172,6 +173,7 @@ def _common(one: Any, other: Any) -> Any:
 
 
 def _rewrite(source: Path, target: Path, types: Mapping[str, _Type]) -> None:
+    """Write a shard again with these columns and types, and with metadata by which `Batch.load` reads it."""
     with source.open("rb") as file:
         table = read_table(file)
     metadata = msgspec.json.decode(table.schema.metadata[_KEY])
