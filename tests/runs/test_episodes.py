@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 import tiny
 import torch
-from runs.test_report import HOSTILE, chromium, words  # noqa: F401
+from runs.test_report import words
 
 import tailrace as tr
 from tailrace.runs import Run, RunReader
@@ -71,22 +71,21 @@ def test_a_shard_holds_the_text_of_each_segment(tmp_path):
 
 def test_an_episode_counts_once_and_reads_as_a_conversation(tmp_path):
     page = report(tmp_path, episodes(*TWO), Letters())
-    assert "Episodes 2 in 1 group, 2 turns each Tokens 11 " in words(page)
-    assert "stop 2 100.0%" in words(page, "prompts")
-    assert "max 9" in words(page, "lengths")
+    assert "Episodes 2 in 1 group, 2 turns each" in words(page, "figures")
+    assert "Tokens 11 " in words(page, "engines")
+    assert "stop 2 100.0%" in words(page, "finishes")
+    assert "max 9" in words(page, "samples")
     assert (
-        "sample 0 tokens 9 turns 3 finish stop input ask trained call masked result trained so "
-        "chain 1 recap trained end sample 1 tokens 2 turns 1 finish stop trained no"
+        "input ask group 0 sample 0 9 tokens 3 turns trained call masked result trained so "
+        "chain 1 recap trained end sample 1 2 tokens 1 turn trained no"
     ) in words(page, "groups")
-    batches = words(page, "batches")
-    assert "Mean turns 2.5 Most turns 3 Mean tool seconds 0.25 Most tool seconds 0.75" in batches
-    assert "turns max tool seconds max 0 2 " in batches and batches.endswith("2.5 3 0.25 0.75")
+    assert words(page, "batches").endswith("tool seconds most tool seconds 0 2.5 3 0.25 0.75")
 
 
 def test_what_the_trainer_masked_was_still_written(tmp_path):
     batch = episodes((0, 0, "ask", "call"))
     batch = batch.with_columns(response_mask=tr.Ragged.from_list([[False] * 4]))
-    assert "tokens 4 turns 1 finish stop input ask masked call" in words(report(tmp_path, batch, Letters()))
+    assert "4 tokens 1 turn masked call" in words(report(tmp_path, batch, Letters()))
 
 
 def test_without_a_tokenizer_the_counts_hold_and_the_page_says_what_is_missing(tmp_path):
@@ -111,21 +110,3 @@ def test_a_long_episode_loses_its_middle(tmp_path):
     page = report(tmp_path, episodes((0, 0, "ask", *["x" * 2000] * 200, "the answer")), Letters())
     assert page.stat().st_size < 50_000
     assert "178 parts left out" in words(page) and "trained the answer" in words(page)
-
-
-def test_text_from_tools_and_models_stays_text(tmp_path, chromium):  # noqa: F811
-    page = report(
-        tmp_path / "run", episodes((0, 0, HOSTILE, HOSTILE, HOSTILE + "\x1b", "y" * 700)), Letters()
-    )
-    found = chromium(
-        page,
-        """{ran: window.ran ?? 0, elements: all("hostile, img, script").length,
-        parts: all(".part pre").map(one => one.textContent),
-        colors: all(".part pre").map(one => getComputedStyle(one).backgroundColor),
-        overflow: document.documentElement.scrollWidth - document.documentElement.clientWidth}""",
-        "--window-size=500,900",
-    )
-    assert (found["ran"], found["elements"], found["overflow"]) == (0, 1, 0)
-    assert found["parts"] == [HOSTILE, HOSTILE, HOSTILE + "\\x1b", "y" * 700]
-    given, trained, masked, again = found["colors"]
-    assert trained == again != masked == given

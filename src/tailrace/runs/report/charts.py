@@ -1,38 +1,28 @@
-"""Shapes for the page's charts. Places are percentages, from the left and from the top."""
+"""Shapes for the page's charts. Places are percentages, from the left and from the bottom."""
 
 import math
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tailrace.runs.report import text
-from tailrace.runs.report.history import History
 
-MAX_BARS = 64
-MAX_POINTS = 200
-MAX_LINES = 32  # of users' own metrics
+Floats = NDArray[np.float64]
+Ints = NDArray[np.integer]
 
-_OURS: dict[str, tuple[str, Callable[[float], str]]] = {
-    "tokens_per_second": ("Tokens per second", text.number),
-    "idle_share": ("Idle share", text.share),
-    "mfu": ("MFU", text.share),
-    "seconds": ("Seconds", text.number),
-    "length/mean": ("Mean length", text.number),
-    "length/max": ("Longest response", text.number),
-    "turns/mean": ("Mean turns", text.number),
-    "turns/max": ("Most turns", text.number),
-    "tool_seconds/mean": ("Mean tool seconds", text.number),
-    "tool_seconds/max": ("Most tool seconds", text.number),
-    "staleness/mean": ("Mean staleness", text.number),
-    "moves": ("Moves", text.number),
-    "tokens_per_step": ("Tokens a step", text.number),
-    "cached_share": ("Cached share", text.share),
-    "prefill_tokens": ("Prefill tokens", text.number),
-}
-_SHOWN_ELSEWHERE = ("batch", "samples", "tokens", "generated_tokens", "cached_tokens", "time")
-_OUR_FAMILIES = ("length/", "finish/", "staleness/", "prompts/")
+MAX_POINTS = 120  # of a line
+FEW_POINTS = 30  # of a line among others, whose noise would hide them; also the most that get a dot each
+HUGE = 1e100  # larger values count as infinite, so that no sum or square overflows
+
+
+class Curve(NamedTuple):
+    x: Floats
+    y: Floats
+
+    def finite(self) -> "Curve":
+        return Curve(self.x[abs(self.y) < HUGE], self.y[abs(self.y) < HUGE])
 
 
 class Tick(NamedTuple):
@@ -40,111 +30,144 @@ class Tick(NamedTuple):
     label: str
 
 
-class Bar(NamedTuple):
-    low: int
-    high: int
-    samples: int
-    cut: int  # those of them that ran out of budget
-
-
-class Histogram(NamedTuple):
-    bars: list[Bar]
-    tallest: int
-    ticks: list[Tick]
-    percentiles: dict[str, int]
-    marks: list[Tick]
-    tail_share: float  # of all tokens, in the longest tenth of the samples
-
-
 class Line(NamedTuple):
-    title: str
+    label: str
+    color: str  # a class of style.css
     last: str
-    low: str
-    high: str
-    path: str  # empty if no value is finite
+    path: str
     dots: str
-    not_finite: int
+    points: str  # "place|x|y;" for each point, which the script shows under the pointer
 
 
-class Lines(NamedTuple):
+class Bar(NamedTuple):
+    title: str
+    heights: dict[str, float]  # by color, from the top
+
+
+class Chart(NamedTuple):
+    title: str
+    unit: str  # of x
+    x: list[Tick]
+    y: list[Tick]
     lines: list[Line]
-    per_point: int
-    left_out: int
+    bars: list[Bar]
+    note: str
+    not_finite: int = 0
+
+
+def means(index: Ints, values: Floats | NDArray[np.bool_], size: int) -> Floats:
+    """The mean of the finite values at each index below `size`, or NaN where there is none."""
+    finite = abs(values) < HUGE
+    counts = np.bincount(index[finite], minlength=size)
+    sums = np.bincount(index[finite], values[finite], size)
+    return sums / np.where(counts, counts, np.nan)
 
 
 def ticks(low: float, high: float, unit: str = "", *, least: float = 0) -> list[Tick]:
-    rough = max((high - low) / 9, least)
-    power = 10 ** math.floor(math.log10(rough))
-    step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
-    values = [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]
+    """Up to nine round values along the bottom, at least `least` apart."""
+    step = _round_step(max((high - low) / 8, least))
+    values = [index * step for index in range(math.ceil(low / step), math.floor(high / step + 1e-9) + 1)]
     return [Tick(round(100 * (value - low) / (high - low), 2), f"{value:,.10g}{unit}") for value in values]
 
 
-def histogram(lengths: Counter[int], cut: Counter[int]) -> Histogram | None:
-    if not lengths:
+def line_chart(
+    title: str,
+    curves: Mapping[str, Curve],
+    *,
+    unit: str,
+    show: Callable[[float], str] = text.number,
+    colors: Mapping[str, str] | None = None,
+    from_zero: bool = True,
+    points: int = MAX_POINTS,
+    note: str = "",
+) -> Chart | None:
+    """Curves over whole numbers, by their labels. None if no curve has a point.
+
+    A NaN breaks its line, while a metric that is only logged now and then does not.
+    """
+    given = {label: curve for label, curve in curves.items() if len(curve.x)}
+    if not given:
         return None
-    values, counts = np.array(sorted(lengths.items())).T
-    width = math.ceil((values[-1] + 1) / MAX_BARS)
-    samples = np.bincount(values // width, counts).astype(int).tolist()
-    cuts = np.bincount(values // width, [cut[value] for value in values.tolist()]).astype(int).tolist()
+    left, right = min(one.x[0] for one in given.values()), max(one.x[-1] for one in given.values())
+    has_many = max(len(one.x) for one in given.values()) > points
+    per_point = math.ceil((right - left + 1) / points) if has_many else 1
+    thinned = {label: _thinned(curve, per_point) for label, curve in given.items()}
+    heights = np.concatenate([*(one.finite().y for one in thinned.values()), [0.0] * from_zero])
+    low, high, y = _y_axis(heights, show)
+    left, right = (left, right) if left < right else (left - 1, right + 1)
+    lines = []
+    for index, label in enumerate(curves):
+        if label in thinned:
+            color = colors[label] if colors else f"c{index % 8}"
+            xs, ys = thinned[label]
+            places = Curve(100 * (xs - left) / (right - left), 100 * (high - ys) / (high - low))
+            triples = zip(places.x.tolist(), xs.tolist(), ys.tolist(), strict=True)
+            labels = "".join(f"{place:.1f}|{x:,.0f}|{show(value)};" for place, x, value in triples)
+            lines.append(Line(label, color, show(ys[-1]), *_paths(places), labels))
+    if per_point > 1:
+        note += f" Each point is the mean over {text.counted(per_point, unit)}."
+    not_finite = sum(len(one.y) - len(one.finite().y) for one in given.values())
+    return Chart(title, unit, ticks(left, right, least=1), y, lines, [], note, not_finite)
+
+
+def histogram(
+    title: str,
+    values: Mapping[str, Floats],
+    *,
+    start: float,
+    width: float,
+    unit: str,
+    noun: str,
+    note: str = "",
+) -> Chart:
+    """Counts of `values` in bins of `width` from `start`, stacked by color. `noun` is what is counted."""
+    bins = {color: ((some - start) // width).astype(int) for color, some in values.items()}
+    size = 1 + max(some.max(initial=0) for some in bins.values())
+    counts = {color: np.bincount(some, minlength=size) for color, some in bins.items()}
+    totals = np.sum(list(counts.values()), axis=0)
+    _, high, y = _y_axis(np.append(totals, 0.0), text.number, least=1)
     bars = [
-        Bar(i * width, (i + 1) * width - 1, *pair) for i, pair in enumerate(zip(samples, cuts, strict=True))
+        Bar(
+            f"{unit} around {text.number(start + (index + 0.5) * width)}: {text.counted(total, noun)}",
+            {color: round(100 * some[index] / high, 1) for color, some in counts.items() if some[index]},
+        )
+        for index, total in enumerate(totals.tolist())
     ]
-    below, span = counts.cumsum(), width * len(bars)
-    shares = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
-    percentiles = {
-        name: int(values[np.searchsorted(below, share * below[-1])]) for name, share in shares.items()
-    }
-    marks: list[Tick] = []
-    for name in ("p50", "p90", "p99"):
-        place = round(100 * (percentiles[name] + 0.5) / span, 2)
-        if not marks or place - marks[-1].place > 4:
-            marks.append(Tick(place, name))
-    in_tail = (below - 0.9 * below[-1]).clip(0, counts)
-    tail_share = float(in_tail @ values / max(counts @ values, 1))
-    return Histogram(bars, max(samples), ticks(0, span, least=1), percentiles, marks, tail_share)
+    return Chart(title, unit, ticks(start, start + size * width, least=width), y, [], bars, note)
 
 
-def lines(history: History) -> Lines:
-    names = dict.fromkeys(name for metrics in history.metrics for name in metrics)
-    own = [
-        name
-        for name in names
-        if name not in (*_OURS, *_SHOWN_ELSEWHERE) and not name.startswith(_OUR_FAMILIES)
-    ]
-    styles = {name: style for name, style in _OURS.items() if name in names or name == "mfu"}
-    styles |= {name: (name, text.number) for name in own[:MAX_LINES]}
-    per_point = max(math.ceil(len(history.metrics) / MAX_POINTS), 1)
-    drawn = [
-        _line(*style, [metrics.get(name) for metrics in history.metrics], per_point, from_zero=name in _OURS)
-        for name, style in styles.items()
-    ]
-    return Lines(drawn, per_point, len(own[MAX_LINES:]))
+def _round_step(rough: float) -> float:
+    power = 10.0 ** math.floor(math.log10(rough))
+    return next((factor * power for factor in (1, 2, 5) if factor * power >= rough), 10 * power)
 
 
-def _line(
-    title: str, show: Callable[[float], str], values: list[float | None], per_point: int, *, from_zero: bool
-) -> Line:
-    given = [value for value in values if value is not None]
-    last, not_finite = show(given[-1]) if given else "unknown", sum(not math.isfinite(one) for one in given)
-    points: list[tuple[int, float]] = []
-    broken = set()  # a NaN breaks the line, while a metric that is only logged now and then does not
-    for index, start in enumerate(range(0, len(values), per_point)):
-        part = [value for value in values[start : start + per_point] if value is not None]
-        if finite := [value for value in part if math.isfinite(value)]:
-            points.append((index, sum(value / len(finite) for value in finite)))
-        elif part:
-            broken.add(len(points))
-    if not points:
-        return Line(title, last, "", "", "", "", not_finite)
-    means = [mean for _, mean in points]
-    low, high = min(*means, 0 if from_zero else math.inf), max(means)
-    steps = math.ceil(len(values) / per_point) - 1
-    path = dots = ""
-    for order, (index, mean) in enumerate(points):
-        height = (mean / 2 - low / 2) / (high / 2 - low / 2) if high / 2 > low / 2 else 0.0
-        place = f"{100 * index / steps if steps else 50:.1f} {100 - 100 * height:.1f}"
-        starts = not order or order in broken
-        path += f"{'M' if starts else 'L'}{place}"
-        dots += f"M{place}h0" if starts or len(points) <= 30 else ""
-    return Line(title, last, show(low), show(high) if high > low else "", path, dots, not_finite)
+def _y_axis(
+    values: Floats, show: Callable[[float], str], least: float = 0
+) -> tuple[float, float, list[Tick]]:
+    """Round bounds around `values`, and the ticks between them: 0.13 to 0.78 gets 0, 0.2, ..., 0.8."""
+    low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 0.0)
+    # Ticks closer than a hundredth of their size would have the same label.
+    step = _round_step(max((high - low) / 4, abs(high) / 100, least, 1 / HUGE) if low or high else 1)
+    first = math.floor(low / step)
+    steps = max(math.ceil(high / step - 1e-9) - first, 1)
+    labels = [show((first + index) * step).replace(".0%", "%") for index in range(steps + 1)]
+    y = [Tick(round(100 * index / steps, 2), label) for index, label in enumerate(labels)]
+    return first * step, (first + steps) * step, y
+
+
+def _thinned(curve: Curve, per_point: int) -> Curve:
+    """Means over spans of `per_point`, counted from the right so that the last one is full."""
+    spans, index = np.unique(-((curve.x[-1] - curve.x) // per_point), return_inverse=True)
+    return Curve(means(index, curve.x, len(spans)), means(index, curve.y, len(spans)))
+
+
+def _paths(places: Curve) -> tuple[str, str]:
+    """A line's SVG path, and one of dots that marks its points, or only those after a break."""
+    path, dots, is_broken = "", "", True
+    for x, y in zip(places.x.tolist(), places.y.tolist(), strict=True):
+        if not math.isnan(y):
+            path += f"{'M' if is_broken else 'L'}{x:.1f} {y:.1f}"
+            if len(places.x) <= FEW_POINTS or (is_broken and x > 0):
+                dots += f"M{x:.1f} {y:.1f}h0"
+        is_broken = math.isnan(y)
+    return path, dots

@@ -1,12 +1,21 @@
-"""An episode's rows as a conversation, from the `segments` that its shard holds."""
+"""Cells as conversations: a prompt's chat messages, and an episode's `segments`."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple, TypedDict, TypeGuard
 
 from tailrace.runs.report.text import cut
 
 MAX_PARTS = 24  # of an episode
 MAX_CHARACTERS = 800  # of a part
+# The columns that may hold a prompt's text, in the order of preference.
+PROMPT_COLUMNS = ("prompt", "messages", "conversations", "question", "problem", "instruction", "input")
+SHORTEST_PROMPT = 16  # characters, for a column of another name to pass for the prompt; an answer is shorter
+
+
+class Segment(TypedDict):
+    text: str
+    trained: bool
 
 
 class Part(NamedTuple):
@@ -15,7 +24,32 @@ class Part(NamedTuple):
     text: str
 
 
-def is_segments(cell: Any) -> bool:
+class Message(NamedTuple):
+    role: str  # empty for a prompt that is plain text
+    text: str
+
+
+def prompt_column(names: Iterable[str]) -> str | None:
+    by_key = {name.strip().casefold(): name for name in names}
+    return next((by_key[key] for key in PROMPT_COLUMNS if key in by_key), None)
+
+
+def messages(cell: object) -> list[Message]:
+    """A prompt's cell as messages, whether it holds text, OpenAI's messages or ShareGPT's."""
+    if isinstance(cell, dict):  # a request, as NeMo Gym and OpenAI's batch files have
+        cell = cell.get("input") or cell.get("messages") or cell
+    for role, content in (("role", "content"), ("from", "value")):
+        if isinstance(cell, list) and cell and all(isinstance(one, dict) and content in one for one in cell):
+            return [Message(str(one.get(role)), _text(one[content])) for one in cell]
+    return [] if cell is None else [Message("", _text(cell))]
+
+
+def question(prompt: Iterable[Message]) -> str:
+    """What a prompt asks: its text without the system's messages."""
+    return "\n".join(one.text.strip() for one in prompt if one.role not in ("system", "developer"))
+
+
+def is_segments(cell: object) -> TypeGuard[list[Segment]]:
     return (
         isinstance(cell, list)
         and bool(cell)
@@ -23,21 +57,21 @@ def is_segments(cell: Any) -> bool:
     )
 
 
-def parts(chains: Sequence[Sequence[dict[str, Any]]], shown: set[str]) -> list[Part]:
-    """`shown` holds the first inputs that the group has displayed. Siblings share theirs, so it stands once."""
+def parts(chains: Sequence[Sequence[Segment]]) -> list[Part]:
+    """An episode, given the segments of each of its rows. A long one loses its middle."""
     found: list[Part] = []
     for number, (given, *segments) in enumerate(chains):
-        text = cut(given["text"], MAX_CHARACTERS)
-        if number or text not in shown:
-            found.append(Part("input", f"chain {number}" if number else "input", text))
-        if not number:
-            shown.add(text)
+        found.append(Part("input", f"chain {number}" if number else "input", given["text"]))
         for segment in segments:
-            text = cut(segment["text"], MAX_CHARACTERS)
-            found.append(
-                Part("trained", "trained", text) if segment["trained"] else Part("masked", "masked", text)
-            )
+            kind: Literal["trained", "masked"] = "trained" if segment["trained"] else "masked"
+            found.append(Part(kind, kind, segment["text"]))
     if len(found) > MAX_PARTS + 1:
         gap = Part("gap", "", f"[… {len(found) - MAX_PARTS:,} parts left out …]")
         found[MAX_PARTS // 2 : -MAX_PARTS // 2] = [gap]
-    return found
+    return [part._replace(text=cut(part.text, MAX_CHARACTERS)) for part in found]
+
+
+def _text(content: object) -> str:
+    if isinstance(content, list) and content and all(isinstance(one, dict) for one in content):
+        return "".join(_text(one.get("text") or one) for one in content)  # OpenAI's parts of a message
+    return cut(content, sys.maxsize)

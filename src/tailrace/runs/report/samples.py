@@ -1,168 +1,214 @@
-"""What the shards say of a whole run: its lengths, and a few groups to read."""
+"""The shards' numbers, as arrays with a value for each sample or each group. NaN stands for what is unknown.
 
-import heapq
-import itertools
-from collections import Counter
-from typing import Any, NamedTuple
+A folder holds whatever batches its user added, so any column may be absent, or of an unexpected type.
+"""
 
-from tailrace.prompts.reader import PROMPT_COLUMNS
-from tailrace.prompts.text import column_key
-from tailrace.runs.journal import Entry
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
 from tailrace.runs.reader import RunReader
-from tailrace.runs.report import conversation
+from tailrace.runs.report.charts import HUGE, Floats, Ints, means
 from tailrace.runs.report.text import cut
-from tailrace.runs.rows import COLUMNS, cells, samples_of
+from tailrace.runs.rows import cells
 
-CHOSEN = 4  # groups of each kind: the longest, the first and the last
-MAX_SAMPLES = 8  # of a group
-MAX_CHARACTERS = 2000  # of a prompt or a response
-MAX_FIELDS = 12
-_NOT_FIELDS = {"id", "group", "sample", "response", "finish_reason", "response_tokens"}
-_PER_TOKEN = {"prompt_ids", "response_ids", "baseline_ids", "logprobs", "response_mask", "versions"}
+Flags = NDArray[np.bool_]
 
-
-class _Place(NamedTuple):
-    batch: int
-    start: int
-    stop: int
+MAX_NAMES = 200  # of sources or finish reasons, since a data set's own `source` may be a URL for each prompt
+SOURCE_COLUMNS = ("source", "data_source")  # a mixture's, and verl's
+_COLUMNS = ("group", "sample", "chain", "turns", "reward", "finish_reason", "versions", "response_tokens")
 
 
-class Sample(NamedTuple):
-    name: Any
-    tokens: int | None
-    finish_reason: Any
-    text: str | None
-    fields: dict[str, Any]  # those that differ between siblings
-    turns: int | None
-    parts: list[conversation.Part]  # of an episode whose text was stored
+class Samples(NamedTuple):
+    """An episode is one sample, whose chains are neighbouring rows of a shard."""
+
+    batch: Ints
+    row: Ints  # its first
+    rows: Ints
+    group: Ints
+    sample: Floats
+    reward: Floats
+    tokens: Floats  # that the model wrote
+    turns: Floats  # known only where an agent ran
+    finish: Ints  # codes of `Names`
+    source: Ints
 
 
-class Group(NamedTuple):
-    name: Any
-    batch: int
-    why: str
-    prompt: str | None
-    fields: dict[str, Any]
-    size: int
-    longest: int
-    samples: list[Sample]
+class Groups(NamedTuple):
+    order: Ints  # the samples' indices, group after group
+    start: Ints  # in `order`
+    size: Ints
+    first: Ints  # the index of its first sample
+    scored: Ints  # how many of its samples have a reward
+    reward: Floats  # the mean of those
+    lowest: Floats
+    highest: Floats
+    tokens: Floats  # the mean
+    longest: Floats
+
+    def members(self, group: int) -> Ints:
+        return self.order[self.start[group] :][: self.size[group]]
 
 
-class Samples:
+class Names:
+    """Codes for the few distinct texts of a column. A cell that is absent has -1."""
+
+    def __init__(self) -> None:
+        self.codes: dict[str, int] = {}
+
+    def encode(self, table: pa.Table, name: str) -> Ints:
+        values, index = _distinct(table, name)
+        return np.array([self._code(value) for value in values], np.int16)[index]
+
+    def matches(self, codes: Ints, name: str) -> Flags:
+        return np.asarray(codes == self.codes.get(name, len(self.codes)))
+
+    def _code(self, value: object) -> int:
+        if value is None:
+            return -1
+        name = cut(value)
+        if name not in self.codes and len(self.codes) >= MAX_NAMES:
+            name = "(others)"
+        return self.codes.setdefault(name, len(self.codes))
+
+
+class SampleReader:
+    """Reads a run's shards one at a time, and keeps what they have in common."""
+
     def __init__(self, run: RunReader) -> None:
         self._run = run
-        self.count = self.groups = 0
-        self.episodes = self.turns = 0  # of the samples that an agent ran
-        self.lengths: Counter[int] = Counter()
-        self.cut_lengths: Counter[int] = Counter()  # of those that ran out of budget
-        self.finish_reasons: Counter[str] = Counter()
-        self._longest: list[tuple[int, _Place]] = []
-        self._first: list[_Place] = []
-        self._last: list[_Place] = []
+        self.finishes, self.sources = Names(), Names()
+        self.versions: set[int] = set()  # of the weights: the oldest and the newest of each shard
 
-    def add(self, entry: Entry) -> int:
-        """Take in a batch, and return the number of its groups."""
-        if not entry.rows:
-            return 0
-        table = self._run.shard(entry.number, ["group", "finish_reason", *COLUMNS])
-        samples = samples_of(table, entry.rows)
-        reasons, groups = (cells(table, name, entry.rows) for name in ("finish_reason", "group"))
-        for sample in samples:
-            reason = reasons[sample.rows[-1]]
-            if sample.tokens is not None:
-                self.lengths[sample.tokens] += 1
-            if sample.tokens and reason == "length":
-                self.cut_lengths[sample.tokens] += 1
-            if reason is not None:
-                self.finish_reasons[str(reason)] += 1
-            if sample.turns is not None:
-                self.episodes, self.turns = self.episodes + 1, self.turns + sample.turns
-        sized = []
-        keys = [(row,) if key is None else key for row, key in enumerate(groups)]
-        for _, same in itertools.groupby(samples, key=lambda sample: keys[sample.rows[0]]):
-            siblings = list(same)
-            place = _Place(entry.number, siblings[0].rows.start, siblings[-1].rows.stop)
-            sized.append((max(sample.tokens or 0 for sample in siblings), place))
-        places = [place for _, place in sized]
-        self._longest = heapq.nlargest(CHOSEN, self._longest + sized, key=lambda pair: pair[0])
-        self._first = (self._first + places)[:CHOSEN]
-        self._last = (self._last + places)[-CHOSEN:]
-        self.count += len(samples)
-        self.groups += len(places)
-        return len(places)
-
-    @property
-    def tokens(self) -> int:
-        return sum(length * count for length, count in self.lengths.items())
-
-    def to_read(self) -> list[Group]:
-        chosen = {place: "longest" for length, place in self._longest if length}
-        for why, places in (("first", self._first), ("last", self._last)):
-            chosen |= {place: why for place in places if place not in chosen}
-        groups = []
-        for number, some in itertools.groupby(chosen, key=lambda place: place.batch):
-            table = self._run.shard(number)
-            groups += [_group(table[one.start : one.stop], number, chosen[one]) for one in some]
-        return groups
-
-
-def _group(table: Any, batch: int, why: str) -> Group:
-    every = samples_of(table, len(table))
-    longest = max(range(len(every)), key=lambda index: every[index].tokens or 0)
-    indices = sorted([longest, *[one for one in range(len(every)) if one != longest][: MAX_SAMPLES - 1]])
-    chosen = [every[index] for index in indices]
-    segments = [cells(table[one.rows.start : one.rows.stop], "segments", len(one.rows)) for one in chosen]
-    has_agent = chosen[0].turns is not None
-    has_segments = has_agent and all(conversation.is_segments(cell) for rows in segments for cell in rows)
-    hidden = {*_PER_TOKEN, *("chain", "turns") * has_agent, *("segments",) * has_segments}
-    # An episode's reward and finish reason are on each of its rows, and its answer is in the last.
-    first, table = table, table.take([one.rows[-1] for one in chosen])
-    columns = {name: cells(table, name, len(chosen)) for name in table.column_names if name not in hidden}
-    columns = {name: column for name, column in columns.items() if any(cell is not None for cell in column)}
-    prompt_column = next(
-        (name for key in PROMPT_COLUMNS for name in columns if column_key(name) == key), None
-    )
-    if prompt_column:
-        prompt: str | None = _prompt(columns.pop(prompt_column)[0])
-    else:
-        prompt = None if has_segments else _ids(first, "prompt_ids", 0)
-    names = [name for name in columns if name not in _NOT_FIELDS][:MAX_FIELDS]
-    fields = {name: [cut(cell) for cell in columns[name]] for name in names}
-    own = [name for name in names if name in ("engine", "reward") or len(set(fields[name])) > 1]
-
-    def cell(name: str, row: int, default: Any = None) -> Any:
-        return columns[name][row] if name in columns else default
-
-    inputs: set[str] = set()
-    samples = [
-        Sample(
-            cell("sample", row, index),
-            one.tokens,
-            cell("finish_reason", row),
-            cut(cell("response", row), MAX_CHARACTERS)
-            if "response" in columns
-            else _ids(table, "response_ids", row),
-            {name: _short(columns[name][row]) for name in own},
-            one.turns,
-            conversation.parts(segments[row], inputs) if has_segments else [],
+    def read(self, batch: int, rows: int) -> Samples:
+        table = pa.table({"row": np.arange(rows)})
+        if rows:
+            table = self._run.shard(batch, [*_COLUMNS, *SOURCE_COLUMNS])
+        if not table.num_columns:  # and so has lost its number of rows
+            table = self._run.shard(batch, ["id"])
+        group, sample = _group_numbers(table, batch), _numbers(table, "sample")
+        has_agent = all(_has(table, name, pa.types.is_integer) for name in ("chain", "turns"))
+        chain, turns = (_numbers(table, name if has_agent else "") for name in ("chain", "turns"))
+        continues = (chain > 0) & (group == np.roll(group, 1)) & ~(abs(sample - np.roll(sample, 1)) > 0)
+        first = np.flatnonzero(~continues | (np.arange(rows) == 0))
+        last = np.append(first, rows)[1:] - 1
+        source = next((name for name in SOURCE_COLUMNS if name in table.column_names), "")
+        reward = _numbers(table, "reward")[last]
+        return Samples(
+            batch=np.full(len(first), batch, np.int32),
+            row=first.astype(np.int32),
+            rows=(last + 1 - first).astype(np.int32),
+            group=group[first],
+            sample=sample[first],
+            reward=np.where(abs(reward) < HUGE, reward, np.nan),
+            tokens=np.add.reduceat(self._tokens(table, batch, has_agent), first),
+            turns=np.add.reduceat(turns, first),
+            finish=self.finishes.encode(table, "finish_reason")[last],
+            source=self.sources.encode(table, source)[first],
         )
-        for row, (index, one) in enumerate(zip(indices, chosen, strict=True))
-    ]
-    shared = {name: fields[name][0] for name in names if name not in own}
-    name, most = cell("group", 0, cell("id", 0)), every[longest].tokens or 0
-    return Group(name, batch, why, prompt, shared, len(every), most, samples)
+
+    def _tokens(self, table: pa.Table, batch: int, has_agent: bool) -> Floats:
+        """How many tokens the model wrote in each row. A column with a value for each token is slow to read."""
+        counts = _numbers(table, "response_tokens")  # a simulation has no more than these
+        tokens = np.where(counts >= 0, counts, np.nan)
+        if _has(table, "versions", _is_list_of_numbers):
+            # Before the mask, since a trainer may have masked what the model did write.
+            versions = table["versions"].combine_chunks()
+            values = versions.flatten().to_numpy(zero_copy_only=False)
+            if (written := values >= 0).any():
+                newest = values.max(where=written, initial=0)
+                self.versions |= {values.min(where=written, initial=newest), newest}
+            tokens = _sums(versions, written)
+        for name in ("response_mask", "response_ids") if has_agent else ("response_ids",):
+            if np.isnan(tokens).any() and _has(more := self._run.shard(batch, [name]), name, _is_list):
+                lengths = more[name].combine_chunks().value_lengths().to_numpy(zero_copy_only=False)
+                found = _numbers(more, name) if name == "response_mask" else lengths
+                tokens = np.where(np.isnan(tokens), found, tokens)
+        return tokens
 
 
-def _prompt(cell: Any) -> str:
-    if isinstance(cell, list) and all(isinstance(one, dict) and "content" in one for one in cell):
-        cell = "\n\n".join(f"{one.get('role')}: {cut(one['content'], MAX_CHARACTERS)}" for one in cell)
-    return cut(cell, MAX_CHARACTERS)
+def joined(parts: Sequence[Samples]) -> Samples:
+    return Samples._make(map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _ids(table: Any, name: str, row: int) -> str | None:
-    ids = table[name][row].as_py() if name in table.column_names else None
-    return None if ids is None else f"Token ids: {cut(ids, 300)}"
+def grouped(samples: Samples) -> Groups:
+    """A run that grew has one group's samples in several batches, and they count as one group.
+
+    But rollouts number their groups alike. If some (group, sample) occurs twice, the folder holds the batches of
+    several, and equal numbers in different batches are different groups.
+    """
+    order = np.lexsort((samples.sample, samples.group))
+    same = np.diff(samples.group[order]) == 0
+    if (same & ~(np.diff(samples.sample[order]) > 0)).any():
+        order = np.lexsort((samples.sample, samples.group, samples.batch))
+        same = (np.diff(samples.group[order]) == 0) & (np.diff(samples.batch[order]) == 0)
+    start = np.flatnonzero(np.append(True, ~same)[: len(order)])
+    size = np.diff(start, append=len(order))
+    index, reward, tokens = np.arange(len(start)).repeat(size), samples.reward[order], samples.tokens[order]
+    return Groups(
+        order=order,
+        start=start,
+        size=size,
+        first=order[start],
+        scored=np.add.reduceat(~np.isnan(reward), start, dtype=np.int64),
+        reward=means(index, reward, len(start)),
+        lowest=np.fmin.reduceat(reward, start),
+        highest=np.fmax.reduceat(reward, start),
+        tokens=means(index, tokens, len(start)),
+        longest=np.fmax.reduceat(tokens, start),
+    )
 
 
-def _short(cell: Any) -> str:
-    return f"{cell:.4g}" if isinstance(cell, float) else cut(cell, 60)
+def _has(table: pa.Table, name: str, is_type: Callable[[pa.DataType], bool]) -> bool:
+    return name in table.column_names and is_type(table[name].type)
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _is_list_of_numbers(kind: pa.DataType) -> bool:
+    return _is_list(kind) and _is_number(kind.value_type)
+
+
+def _numbers(table: pa.Table, name: str) -> Floats:
+    """A number for each row. A list is summed, as rewards for each token are."""
+    if _has(table, name, _is_number):
+        return np.asarray(table[name].to_numpy(), float)
+    if _has(table, name, _is_list_of_numbers):
+        lists = table[name].combine_chunks()
+        return _sums(lists, np.asarray(lists.flatten().to_numpy(zero_copy_only=False), float))
+    values, index = _distinct(table, name)  # JSON, if the column's type varied
+    return np.array([one if isinstance(one, int | float) else np.nan for one in values], float)[index]
+
+
+def _sums(lists: pa.Array, values: Floats | Flags) -> Floats:
+    """The sum of each list, given a value for each of their items."""
+    lengths = lists.value_lengths().fill_null(0).to_numpy()
+    sums = np.where(lists.is_null().to_numpy(zero_copy_only=False), np.nan, 0.0)
+    sums[lengths > 0] = np.add.reduceat(values, (lengths.cumsum() - lengths)[lengths > 0], dtype=float)
+    return sums
+
+
+def _distinct(table: pa.Table, name: str) -> tuple[list[object], Ints]:
+    """A column's distinct cells, and each row's index among them. Lists and dicts count as absent."""
+    if not _has(table, name, lambda kind: not (pa.types.is_nested(kind) or pa.types.is_null(kind))):
+        return [None], np.zeros(len(table), np.int64)
+    index = table[name].combine_chunks().dictionary_encode(null_encoding="encode").indices.to_numpy()
+    firsts = np.unique(index, return_index=True)[1]
+    return cells(table.select([name]).take(firsts), name, len(firsts)), index
+
+
+def _group_numbers(table: pa.Table, batch: int) -> Ints:
+    """A number for each row's group. A row without one is a group of its own."""
+    values, index = _distinct(table, "group")
+    numbers = [one if type(one) is int and 0 <= one < 2**63 else abs(hash(repr(one))) for one in values]
+    absent = np.array([one is None for one in values])[index]
+    return np.where(absent, -1 - (batch << 32) - np.arange(len(table)), np.array(numbers, np.int64)[index])

@@ -3,20 +3,19 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tailrace.runs.reader import RunReader
 from tailrace.runs.report import charts, text
+from tailrace.runs.report.charts import Floats
 from tailrace.runs.report.history import History
 
 COLUMNS = 600
 MAX_LANES = 32
 MAX_BOUNDARIES = 48
 IDLEST = 5
-
-Array = np.ndarray[Any, Any]
 
 
 class Lane(NamedTuple):
@@ -32,6 +31,7 @@ class Timeline(NamedTuple):
     per_lane: int
     peak: int  # running samples at a lane's full height
     idle_share: float
+    all_idle_share: float  # of the time, in which no engine ran
     idlest: list[tuple[int, float]]  # engine, idle share
     every: int  # batches from one boundary to the next
     boundaries: list[charts.Tick]
@@ -44,8 +44,9 @@ class Timeline(NamedTuple):
 class Loads(NamedTuple):
     """Means over time, with a row for each engine and a column for each of `COLUMNS` equal spans."""
 
-    running: Array
-    idle: Array
+    running: Floats
+    idle: Floats
+    all_idle: Floats  # a single row
     peak: int
 
 
@@ -81,64 +82,73 @@ def draw(run: RunReader, history: History, start: float, end: float, *, peak: in
         boundaries.append(charts.Tick(place(time), str(number) if has_room else ""))
     restarts = sorted({round(place(time), 1) for time in history.restarts if start < time < end})
     size, unit = text.time_unit(end - start)
-    ticks = charts.ticks(start / size, end / size, f" {unit}")
-    columns = round(COLUMNS * (end - start) / (history.seconds - start))
     return Timeline(
-        lanes,
-        engines,
-        per_lane,
-        peak,
-        float(shares.mean()),
-        idlest,
-        every,
-        boundaries,
-        restarts,
-        ticks,
-        columns,
+        lanes=lanes,
+        engines=engines,
+        per_lane=per_lane,
+        peak=peak,
+        idle_share=float(shares.mean()),
+        all_idle_share=float(loads.all_idle.mean()),
+        idlest=idlest,
+        every=every,
+        boundaries=boundaries,
+        restarts=restarts,
+        ticks=charts.ticks(start / size, end / size, f" {unit}"),
+        columns=round(COLUMNS * (end - start) / (history.seconds - start)),
     )
 
 
 def measure(run: RunReader, history: History, start: float, end: float) -> Loads | None:
-    current = np.zeros(history.engines)
-    # Changes of the running samples and of being busy, each shared between the two columns that it affects.
-    changes = np.zeros((2, history.engines, COLUMNS + 2))
+    """Sums the changes in each column, from which a cumulative sum gives the means.
+
+    A change is shared between two columns: 4 more samples, a quarter into column 7, add 3 to it and 1 to the next.
+    """
+    current = np.zeros(history.engines)  # the running samples
+    # For each engine: the changes of its running samples, and of being busy. Then those of any engine being busy.
+    by_engine, any_busy = np.zeros((2, history.engines, COLUMNS + 2)), np.zeros((1, COLUMNS + 2))
     peak, recorded = 0, False
     for loads in _arrays(run, len(history.ends)):
         if isinstance(loads, float):
             loads = np.array([(loads, engine, 0) for engine in np.flatnonzero(current)])
         if not len(loads):
             continue
-        recorded = True
-        times, engines, running = loads[np.argsort(loads[:, 1], kind="stable")].T
+        order = np.argsort(loads[:, 1], kind="stable")
+        times, engines, running = loads[order].T
         engines = engines.astype(int)
         if (more := engines[-1] + 1 - len(current)) > 0:
-            current, changes = np.pad(current, (0, more)), np.pad(changes, ((0, 0), (0, more), (0, 0)))
+            current, by_engine = np.pad(current, (0, more)), np.pad(by_engine, ((0, 0), (0, more), (0, 0)))
         is_first = np.diff(engines, prepend=-1) > 0
         before = np.where(is_first, current[engines], np.roll(running, 1))
+        became_busy = np.sign(running) - np.sign(before)
+        busy = np.count_nonzero(current) + became_busy[np.argsort(order)].cumsum()[order]  # after each change
         is_last = np.roll(is_first, -1)
         current[engines[is_last]] = running[is_last]
         part, column = np.modf((times.clip(start, end) - start) / (end - start) * COLUMNS)
-        for total, change in zip(
-            changes, (running - before, np.sign(running) - np.sign(before)), strict=True
+        for total, rows, change in (
+            (by_engine[0], engines, running - before),
+            (by_engine[1], engines, became_busy),
+            (any_busy, 0, np.sign(busy) - np.sign(busy - became_busy)),
         ):
-            np.add.at(total, (engines, column.astype(int)), change * (1 - part))
-            np.add.at(total, (engines, column.astype(int) + 1), change * part)
-        peak = max(peak, int(running.max()))
-    means = changes.cumsum(axis=2)[:, :, :COLUMNS]
-    return Loads(means[0].clip(0), (1 - means[1]).clip(0, 1), peak) if recorded else None
+            np.add.at(total, (rows, column.astype(int)), change * (1 - part))
+            np.add.at(total, (rows, column.astype(int) + 1), change * part)
+        peak, recorded = max(peak, int(running.max())), True
+    running, busy, some_busy = (changes.cumsum(axis=1)[:, :COLUMNS] for changes in (*by_engine, any_busy))
+    return (
+        Loads(running.clip(0), (1 - busy).clip(0, 1), (1 - some_busy).clip(0, 1), peak) if recorded else None
+    )
 
 
-def _arrays(run: RunReader, batches: int) -> Iterator[Array | float]:
+def _arrays(run: RunReader, batches: int) -> Iterator[Floats | float]:
     """Each batch's loads, and between two sittings the time at which every engine stopped."""
     sitting, end = 0, 0.0
     for entry in itertools.islice(run.entries(), batches):
         if entry.sitting != sitting:
             yield end
         sitting, end = entry.sitting, entry.end
-        yield np.array(entry.loads, float)
+        yield np.fromiter(itertools.chain.from_iterable(entry.loads), float).reshape(-1, 3)
 
 
-def _area(levels: Array, base: int) -> str:
+def _area(levels: Floats, base: int) -> str:
     """The path between a step line and the height `base`."""
     runs = itertools.groupby(levels.astype(int).tolist())
     return f"M0 {base}" + "".join(f"V{level}h{len(list(run))}" for level, run in runs) + f"V{base}z"
