@@ -172,9 +172,10 @@ def test_any_run_has_a_report(tmp_path, batches):
         for columns, metrics in batches:
             run.add(tr.Batch(columns), metrics=metrics)
         assert f"{len(batches)} step" in words(write_report(tmp_path))
-    assert "Samples" in words(write_comparison([tmp_path, tmp_path]), "figures")
+    assert " group" in words(write_comparison([tmp_path, tmp_path]), "figures")
 
 
+@pytest.mark.slow
 def test_the_page_is_small_for_a_large_run(tmp_path, rows, decoder):
     random, engines = np.random.default_rng(0), 1024
     tokenizer = decoder({1: "word " * 20_000})

@@ -64,7 +64,7 @@ def test_training_opens_with_rewards_from_the_samples(tmp_path):
     assert words(page, "figures") == (
         "Reward 0.625 last step; 0.25 at the start Teach nothing 37.5% of groups have equal rewards "
         "Mean length 2.5 tokens; the longest has 3 Cut short 6.2% of samples hit the token budget "
-        "Staleness 0.5 batches; the most is 1 Score failures 4 4 timeouts Samples 16 in 8 groups"
+        "Staleness 0.5 batches on average, 1 at most Score failures 4 4 timeouts Samples 16 in 8 groups"
     )
     assert points(page, "Reward over steps") == [{"0": "0.25", "1": "0.625"}]
     assert points(page, "Reward by source") == [{"0": "0.167", "1": "0.75"}, {"0": "0.5", "1": "0.5"}]
@@ -103,7 +103,7 @@ def test_an_evaluation_that_grew_has_whole_groups_and_no_curve(tmp_path):
 
 def test_rollouts_that_number_their_groups_alike_are_kept_apart(tmp_path):
     page = write_report(folder(tmp_path, batch({0: [0, 0]}), batch({0: [1, 1]}, version=1)))
-    assert "all wrong 1 50.0% all right 1 50.0%" in words(page, "outcomes")
+    assert "all wrong 1 50.0% mixed 0 0.0% all right 1 50.0%" in words(page, "outcomes")
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_the_groups_shown_cover_each_filter_and_source(tmp_path, monkeypatch):
 
 
 def test_long_texts_leave_room_for_fewer_groups(tmp_path, monkeypatch):
-    monkeypatch.setattr(groups, "MAX_TEXT", 10_000)
+    monkeypatch.setattr(groups, "MAX_TEXT", 13_000)
     rows = batch({group: [0] for group in range(50)}, prompt=["x" * 900] * 50)
     assert "This page holds 10 of 50 groups" in words(write_report(folder(tmp_path, rows)))
 

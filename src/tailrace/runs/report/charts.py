@@ -57,7 +57,7 @@ class Chart(NamedTuple):
 
 def means(index: Ints, values: Floats | NDArray[np.bool_], size: int) -> Floats:
     """The mean of the finite values at each index below `size`, or NaN where there is none."""
-    finite = abs(values) < HUGE
+    finite = abs(np.asarray(values, float)) < HUGE
     counts = np.bincount(index[finite], minlength=size)
     sums = np.bincount(index[finite], values[finite], size)
     return sums / np.where(counts, counts, np.nan)

@@ -14,12 +14,12 @@ from tailrace.runs.report import conversation
 from tailrace.runs.report.charts import Ints
 from tailrace.runs.report.conversation import Message, Part
 from tailrace.runs.report.results import Results
-from tailrace.runs.report.samples import Flags
+from tailrace.runs.report.samples import Flags, cells
 from tailrace.runs.report.text import cut
-from tailrace.runs.rows import cells
 
-MAX_GROUPS = 400
-MAX_TEXT = 3_000_000  # characters in all of them
+MAX_GROUPS = 1500
+MAX_TEXT = 5_000_000  # characters in all of them
+MARKUP = 300  # characters around each sample
 MAX_SAMPLES = 8  # of a group
 MAX_CHARACTERS = 2000  # of a message or a response
 MAX_MESSAGES = 8  # of a prompt
@@ -61,7 +61,7 @@ class Group(NamedTuple):
         texts = [*(one.text for one in self.prompt), *self.fields.values()]
         for sample in self.samples:
             texts += [sample.text or "", *(part.text for part in sample.parts), *sample.fields.values()]
-        return sum(map(len, texts))
+        return sum(map(len, texts)) + MARKUP * len(self.samples)
 
 
 class _Stored(NamedTuple):
@@ -74,18 +74,23 @@ class _Stored(NamedTuple):
 
 
 def filters(results: Results) -> dict[str, Flags]:
-    """The groups that pass each of the page's filters. A filter that none passes is left out."""
-    groups = results.groups
-    passing = results.outcomes | {
-        "cut short": np.logical_or.reduceat(results.cut[groups.order], groups.start),
-        "reward missing": (groups.scored < groups.size) & results.has_rewards,
-    }
-    return {name: flags for name, flags in passing.items() if flags.any()}
+    """The groups that pass each of the page's filters."""
+    groups, passing = results.groups, {}
+    if results.has_rewards:
+        passing |= results.outcomes
+    if results.finishes:
+        passing["cut short"] = np.logical_or.reduceat(results.cut[groups.order], groups.start)
+    if results.has_rewards and (missing := groups.scored < groups.size).any():
+        passing["reward missing"] = missing
+    return passing
 
 
 def to_show(results: Results) -> list[Group]:
     """As many groups as fit the page, in the run's order."""
-    chosen = _in_turns(results)[:MAX_GROUPS].tolist()
+    first = _in_turns(results)[:MAX_GROUPS]
+    # A guess of three characters a token spares reading groups that will not fit.
+    guess = MARKUP + np.fmin(3 * np.nan_to_num(results.groups.tokens[first]), MAX_CHARACTERS)
+    chosen = first[: how_many_fit(guess * results.groups.size[first].clip(max=MAX_SAMPLES))].tolist()
     found = read(results, chosen, MAX_SAMPLES)
     kept = range(how_many_fit(group.characters for group in found))
     return [found[index] for index in sorted(kept, key=lambda index: results.groups.first[chosen[index]])]
@@ -169,7 +174,7 @@ def _text_columns(results: Results, batch: int) -> pa.Table:
 def _stored(results: Results, table: pa.Table, index: int) -> _Stored:
     samples = results.samples
     rows = table.slice(samples.row[index], samples.rows[index])
-    by_row = {name: cells(rows, name, len(rows)) for name in rows.column_names}
+    by_row = {name: cells(rows, name) for name in rows.column_names}
     # An episode's answer is in its last row.
     row = {name: column[-1] for name, column in by_row.items() if column[-1] is not None}
     chains = [cell for cell in by_row.get("segments", []) if conversation.is_segments(cell)]

@@ -12,7 +12,7 @@ import pyarrow as pa
 from tailrace.runs.report import conversation, groups
 from tailrace.runs.report.charts import Floats, Ints, means
 from tailrace.runs.report.results import Results
-from tailrace.runs.rows import cells
+from tailrace.runs.report.samples import cells, is_list_of_numbers
 
 
 class Matches(NamedTuple):
@@ -65,11 +65,11 @@ class Prompts:
             table = self.results.run.shard(int(samples.batch[indices[some[0]]]), [name])
             if table.num_columns:
                 table = table.take(samples.row[indices[some]])
-                if name == "prompt_ids" and pa.types.is_nested(table[name].type):
+                if name == "prompt_ids" and is_list_of_numbers(table[name].type):
                     ids = table[name].to_numpy()
-                    hashes[some] = [0 if one is None else hash(tuple(one.ravel().tolist())) for one in ids]
+                    hashes[some] = [0 if one is None else hash(tuple(one.tolist())) for one in ids]
                 else:
-                    texts = map(conversation.messages, cells(table, name, len(table)))
+                    texts = map(conversation.messages, cells(table, name))
                     hashes[some] = [hash(conversation.question(one)) for one in texts]
         return hashes
 
@@ -90,7 +90,9 @@ def match(first: Prompts, second: Prompts) -> Matches:
         if all(len(np.unique(key)) == len(key) for key in keys):
             break
         more = [run.hashes(name) if name in run.columns else None for run in runs]
-        finer = [key * 1_000_003 + one for key, one in zip(keys, more, strict=True) if one is not None]
+        finer: list[Ints] = [
+            key * 1_000_003 + one for key, one in zip(keys, more, strict=True) if one is not None
+        ]
         if len(finer) == 2 and _distinct(finer) > _distinct(keys) and 2 * _shared(finer) >= _shared(keys):
             keys = finer
     before, after = (_rewards(run.results, key) for run, key in zip(runs, keys, strict=True))
@@ -128,4 +130,4 @@ def _distinct(keys: list[Ints]) -> int:
 
 
 def _shared(keys: list[Ints]) -> int:
-    return len(np.intersect1d(*keys))
+    return len(np.intersect1d(keys[0], keys[1]))

@@ -88,7 +88,7 @@ class Overview(NamedTuple):
 def of(results: Results, timeline: Timeline | None) -> Overview:
     history, own = results.history, own_metrics(results)
     idle = timeline.idle_share if timeline else history.idle_share
-    outcomes = {name: int(flags.sum()) for name, flags in results.outcomes.items() if flags.any()}
+    outcomes = {name: int(flags.sum()) for name, flags in results.outcomes.items()}
     finishes = np.bincount(results.samples.finish + 1, minlength=len(results.finishes) + 1)[1:].tolist()
     commonest = sorted(zip(results.finishes, finishes, strict=True), key=lambda pair: -pair[1])[:8]
     sources = _sources(results)
@@ -128,7 +128,7 @@ def figures(results: Results) -> list[Figure]:
         found.append(Figure("Cut short", share(mean(results.cut)), "of samples hit the token budget"))
     if len(stalest := history.curve("staleness/max").finite().y) and not results.is_evaluation:
         staleness = mean(history.curve("staleness/mean").finite().y)
-        found.append(Figure("Staleness", number(staleness), f"batches; the most is {number(stalest.max())}"))
+        found.append(Figure("Staleness", number(staleness), f"batches on average, {number(stalest.max())} at most"))
     if results.has_rewards:
         lost = {  # the journal's counts are from the time of sampling, also after another score
             "timeout": history.total("score/timeouts"),
@@ -139,7 +139,7 @@ def figures(results: Results) -> list[Figure]:
         note = causes or "no timeout, crash or missing reward"
         found.append(Figure("Score failures", number(sum(lost.values())), note, is_bad=bool(causes)))
     if history.failed:
-        found.append(Figure("Failed groups", number(history.failed), "listed below", is_bad=True))
+        found.append(Figure("Failed groups", number(history.failed), "are not among the samples", is_bad=True))
     note = f"in {counted(len(results.groups.size), 'group')}"
     if results.has_agent:
         note += f", {counted(mean(samples.turns), 'turn')} each"
@@ -318,7 +318,7 @@ def _time(results: Results, idle: float | None, timeline: Timeline | None) -> li
         ("Updating the weights", "c3", updating),
         (rest if timeline else "Idle", "none", all_idle - updating),
     ]
-    seconds = history.seconds / (1 if results.is_evaluation else len(history.ends))
+    seconds = history.seconds / (1 if results.is_evaluation else results.batches)
     return [Part(name, color, duration(part * seconds), part) for name, color, part in parts if part > 1e-6]
 
 

@@ -62,11 +62,14 @@ class Results:
             "all wrong": all_wrong,
             "mixed": groups.lowest < groups.highest,
             "all right": all_right,
-            "all equal": equal & ~all_wrong & ~all_right,
         }
+        if (between := equal & ~all_wrong & ~all_right).any():
+            self.outcomes["all equal"] = between
         # By group: 1 if it teaches nothing, else 0. Unknown unless it has two rewards to compare.
         self.equal: Floats = np.where(groups.scored > 1, equal, np.nan)
         self.batch_of: Ints = samples.batch[groups.first]
+        # Without those that only record metrics, such as an evaluation before the first step.
+        self.batches = len(np.unique(self.batch_of)) or len(self.history.ends)
         self.source_of: Ints = samples.source[groups.first]
 
     def by_batch(self, batches: Ints, values: Floats | Flags) -> Curve:

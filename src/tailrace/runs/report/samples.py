@@ -3,6 +3,7 @@
 A folder holds whatever batches its user added, so any column may be absent, or of an unexpected type.
 """
 
+import base64
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from tailrace.runs import rows as stored
 from tailrace.runs.reader import RunReader
 from tailrace.runs.report.charts import HUGE, Floats, Ints, means
 from tailrace.runs.report.text import cut
-from tailrace.runs.rows import cells
 
 Flags = NDArray[np.bool_]
 
@@ -114,18 +115,20 @@ class SampleReader:
         """How many tokens the model wrote in each row. A column with a value for each token is slow to read."""
         counts = _numbers(table, "response_tokens")  # a simulation has no more than these
         tokens = np.where(counts >= 0, counts, np.nan)
-        if _has(table, "versions", _is_list_of_numbers):
+        if _has(table, "versions", is_list_of_numbers):
             # Before the mask, since a trainer may have masked what the model did write.
             versions = table["versions"].combine_chunks()
             values = versions.flatten().to_numpy(zero_copy_only=False)
-            if (written := values >= 0).any():
-                newest = values.max(where=written, initial=0)
-                self.versions |= {values.min(where=written, initial=newest), newest}
-            tokens = _sums(versions, written)
+            written = values >= 0
+            is_all = written.all()  # as without an agent
+            if len(values := values if is_all else values[written]):
+                self.versions |= {values.min(), values.max()}
+            tokens = _lengths(versions) if is_all else _sums(versions, written)
         for name in ("response_mask", "response_ids") if has_agent else ("response_ids",):
             if np.isnan(tokens).any() and _has(more := self._run.shard(batch, [name]), name, _is_list):
-                lengths = more[name].combine_chunks().value_lengths().to_numpy(zero_copy_only=False)
-                found = _numbers(more, name) if name == "response_mask" else lengths
+                found = (
+                    _numbers(more, name) if name == "response_mask" else _lengths(more[name].combine_chunks())
+                )
                 tokens = np.where(np.isnan(tokens), found, tokens)
         return tokens
 
@@ -162,6 +165,23 @@ def grouped(samples: Samples) -> Groups:
     )
 
 
+def cells(table: pa.Table, name: str) -> list[object]:
+    """A column's values, with the text restored that a shard stores as base64 for its lone surrogates."""
+
+    def restored(cell: object) -> object:
+        match cell:
+            case {"$str": str(data)}:
+                return base64.b64decode(data).decode(errors="surrogatepass")
+            case dict():
+                return {key: restored(value) for key, value in cell.items()}
+            case list():
+                return [restored(item) for item in cell]
+        return cell
+
+    values = stored.cells(table, name, len(table))
+    return list(map(restored, values)) if pa.types.is_string(table[name].type) else values
+
+
 def _has(table: pa.Table, name: str, is_type: Callable[[pa.DataType], bool]) -> bool:
     return name in table.column_names and is_type(table[name].type)
 
@@ -174,7 +194,7 @@ def _is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
-def _is_list_of_numbers(kind: pa.DataType) -> bool:
+def is_list_of_numbers(kind: pa.DataType) -> bool:
     return _is_list(kind) and _is_number(kind.value_type)
 
 
@@ -182,18 +202,22 @@ def _numbers(table: pa.Table, name: str) -> Floats:
     """A number for each row. A list is summed, as rewards for each token are."""
     if _has(table, name, _is_number):
         return np.asarray(table[name].to_numpy(), float)
-    if _has(table, name, _is_list_of_numbers):
+    if _has(table, name, is_list_of_numbers):
         lists = table[name].combine_chunks()
         return _sums(lists, np.asarray(lists.flatten().to_numpy(zero_copy_only=False), float))
     values, index = _distinct(table, name)  # JSON, if the column's type varied
     return np.array([one if isinstance(one, int | float) else np.nan for one in values], float)[index]
 
 
+def _lengths(lists: pa.Array) -> Floats:
+    return np.array(lists.value_lengths().to_numpy(zero_copy_only=False), float)
+
+
 def _sums(lists: pa.Array, values: Floats | Flags) -> Floats:
     """The sum of each list, given a value for each of their items."""
-    lengths = lists.value_lengths().fill_null(0).to_numpy()
-    sums = np.where(lists.is_null().to_numpy(zero_copy_only=False), np.nan, 0.0)
-    sums[lengths > 0] = np.add.reduceat(values, (lengths.cumsum() - lengths)[lengths > 0], dtype=float)
+    sums = _lengths(lists)  # which is already right for a list that is empty or null
+    lengths = sums[sums > 0].astype(int)
+    sums[sums > 0] = np.add.reduceat(values, lengths.cumsum() - lengths, dtype=float)
     return sums
 
 
@@ -203,7 +227,7 @@ def _distinct(table: pa.Table, name: str) -> tuple[list[object], Ints]:
         return [None], np.zeros(len(table), np.int64)
     index = table[name].combine_chunks().dictionary_encode(null_encoding="encode").indices.to_numpy()
     firsts = np.unique(index, return_index=True)[1]
-    return cells(table.select([name]).take(firsts), name, len(firsts)), index
+    return cells(table.select([name]).take(firsts), name), index
 
 
 def _group_numbers(table: pa.Table, batch: int) -> Ints:
