@@ -5,6 +5,7 @@ import re
 import statistics
 import sys
 
+import numpy as np
 import pytest
 import torch
 from runs.test_episodes import TWO, Letters, episodes
@@ -14,7 +15,7 @@ from scripted import Scripted
 import tailrace as tr
 from tailrace.cli import main
 from tailrace.runs import Run, RunReader
-from tailrace.runs.report import groups, write_comparison, write_report
+from tailrace.runs.report import charts, groups, write_comparison, write_report
 from tailrace.runs.report.results import Results
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -64,7 +65,7 @@ def test_training_opens_with_rewards_from_the_samples(tmp_path):
     assert words(page, "figures") == (
         "Reward 0.625 last step; 0.25 at the start Teach nothing 37.5% of groups have equal rewards "
         "Mean length 2.5 tokens; the longest has 3 Cut short 6.2% of samples hit the token budget "
-        "Staleness 0.5 batches on average, 1 at most Score failures 4 4 timeouts Samples 16 in 8 groups"
+        "Staleness 0.5 batches; at most 1 Score failures 4 4 timeouts Samples 16 in 8 groups"
     )
     assert points(page, "Reward over steps") == [{"0": "0.25", "1": "0.625"}]
     assert points(page, "Reward by source") == [{"0": "0.167", "1": "0.75"}, {"0": "0.5", "1": "0.5"}]
@@ -73,6 +74,15 @@ def test_training_opens_with_rewards_from_the_samples(tmp_path):
     assert points(page, "Length against reward") == [{"2": "0.375", "3": "0.5"}]
     assert "a 5 0.4 60.0% 2.5 0.0% b 3 0.5 0.0% 2.5 16.7%" in words(page, "sources")
     assert page.read_text().index('id="rewards"') < page.read_text().index('id="engines"')
+
+
+def test_a_long_curve_is_thinned_evenly_and_broken_by_nan():
+    steps = np.arange(13.0)
+    curve = charts.Curve(steps, np.where(steps // 4 == 1, np.nan, steps))
+    [line] = charts.line_chart("", {"": curve}, unit="step", points=4).lines
+    assert [point.split("|")[2] for point in line.points.split(";")[:-1]] == ["1.5", "8", "10.5"]
+    [line] = charts.line_chart("", {"": curve}, unit="step").lines
+    assert line.path.count("M") == 2
 
 
 def test_the_groups_that_keep_refused_teach_nothing(tmp_path):
@@ -212,6 +222,11 @@ def test_prompts_are_matched_by_their_text(tmp_path):
             {"answer": ["1", "2"]},
             {"answer": ["1", "2"], "prompt_ids": [[5], [6]]},
             "as far as token ids tell",
+        ),
+        (  # a mixture, whose sources name their prompts differently
+            {"question": ["a", None], "problem": [None, "b"]},
+            {"question": [None, "a"], "problem": ["b", None]},
+            "Shared prompts 2 of 2 and 2",
         ),
         ({"task": ["a" * 30, "b" * 30]}, {"task": ["b" * 30, "a" * 30]}, "their text Better 1 50.0% Worse 1"),
         (

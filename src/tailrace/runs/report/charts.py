@@ -39,6 +39,12 @@ class Line(NamedTuple):
     points: str  # "place|x|y;" for each point, which the script shows under the pointer
 
 
+class Bins(NamedTuple):
+    start: float
+    width: float
+    size: int
+
+
 class Bar(NamedTuple):
     title: str
     heights: dict[str, float]  # by color, from the top
@@ -89,9 +95,15 @@ def line_chart(
     if not given:
         return None
     left, right = min(one.x[0] for one in given.values()), max(one.x[-1] for one in given.values())
-    has_many = max(len(one.x) for one in given.values()) > points
-    per_point = math.ceil((right - left + 1) / points) if has_many else 1
-    thinned = {label: _thinned(curve, per_point) for label, curve in given.items()}
+    thinned = {label: Curve(x, np.where(abs(y) < HUGE, y, np.nan)) for label, (x, y) in given.items()}
+    if max(len(one.x) for one in given.values()) > points:
+        span = right - left + 1
+        per_point = math.ceil(span / points)
+        # Spans of about equal size: a short one at either end would be noisier than the rest.
+        thinned = {
+            label: _thinned(one, (one.x - left) * (span // per_point) // span) for label, one in given.items()
+        }
+        note += f" Each point is the mean over about {text.counted(per_point, unit)}."
     heights = np.concatenate([*(one.finite().y for one in thinned.values()), [0.0] * from_zero])
     low, high, y = _y_axis(heights, show)
     left, right = (left, right) if left < right else (left - 1, right + 1)
@@ -104,26 +116,17 @@ def line_chart(
             triples = zip(places.x.tolist(), xs.tolist(), ys.tolist(), strict=True)
             labels = "".join(f"{place:.1f}|{x:,.0f}|{show(value)};" for place, x, value in triples)
             lines.append(Line(label, color, show(ys[-1]), *_paths(places), labels))
-    if per_point > 1:
-        note += f" Each point is the mean over {text.counted(per_point, unit)}."
     not_finite = sum(len(one.y) - len(one.finite().y) for one in given.values())
     return Chart(title, unit, ticks(left, right, least=1), y, lines, [], note, not_finite)
 
 
 def histogram(
-    title: str,
-    values: Mapping[str, Floats],
-    *,
-    start: float,
-    width: float,
-    unit: str,
-    noun: str,
-    note: str = "",
+    title: str, values: Mapping[str, Floats], bins: Bins, *, unit: str, noun: str, note: str = ""
 ) -> Chart:
-    """Counts of `values` in bins of `width` from `start`, stacked by color. `noun` is what is counted."""
-    bins = {color: ((some - start) // width).astype(int) for color, some in values.items()}
-    size = 1 + max(some.max(initial=0) for some in bins.values())
-    counts = {color: np.bincount(some, minlength=size) for color, some in bins.items()}
+    """Counts of `values`, stacked by color. `noun` is what is counted."""
+    start, width, size = bins
+    edges = start + width * np.arange(size + 1)
+    counts = {color: np.histogram(some, edges)[0] for color, some in values.items()}
     totals = np.sum(list(counts.values()), axis=0)
     _, high, y = _y_axis(np.append(totals, 0.0), text.number, least=1)
     bars = [
@@ -155,9 +158,8 @@ def _y_axis(
     return first * step, (first + steps) * step, y
 
 
-def _thinned(curve: Curve, per_point: int) -> Curve:
-    """Means over spans of `per_point`, counted from the right so that the last one is full."""
-    spans, index = np.unique(-((curve.x[-1] - curve.x) // per_point), return_inverse=True)
+def _thinned(curve: Curve, span_of: Floats) -> Curve:
+    spans, index = np.unique(span_of, return_inverse=True)
     return Curve(means(index, curve.x, len(spans)), means(index, curve.y, len(spans)))
 
 

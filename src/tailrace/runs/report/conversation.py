@@ -4,12 +4,12 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, TypedDict, TypeGuard
 
+from tailrace.prompts.columns import PROMPT_COLUMNS
+from tailrace.prompts.text import column_key
 from tailrace.runs.report.text import cut
 
 MAX_PARTS = 24  # of an episode
 MAX_CHARACTERS = 800  # of a part
-# The columns that may hold a prompt's text, in the order of preference.
-PROMPT_COLUMNS = ("prompt", "messages", "conversations", "question", "problem", "instruction", "input")
 SHORTEST_PROMPT = 16  # characters, for a column of another name to pass for the prompt; an answer is shorter
 
 
@@ -30,7 +30,8 @@ class Message(NamedTuple):
 
 
 def prompt_column(names: Iterable[str]) -> str | None:
-    by_key = {name.strip().casefold(): name for name in names}
+    """The column that holds a prompt's text, as `read_prompts` would guess it."""
+    by_key = {column_key(name): name for name in names if name != "prompt_ids"}
     return next((by_key[key] for key in PROMPT_COLUMNS if key in by_key), None)
 
 

@@ -75,9 +75,7 @@ class _Stored(NamedTuple):
 
 def filters(results: Results) -> dict[str, Flags]:
     """The groups that pass each of the page's filters."""
-    groups, passing = results.groups, {}
-    if results.has_rewards:
-        passing |= results.outcomes
+    groups, passing = results.groups, dict(results.outcomes if results.has_rewards else {})
     if results.finishes:
         passing["cut short"] = np.logical_or.reduceat(results.cut[groups.order], groups.start)
     if results.has_rewards and (missing := groups.scored < groups.size).any():

@@ -87,7 +87,7 @@ def match(first: Prompts, second: Prompts) -> Matches:
         one for one in (texts if by_text else [run.hashes("prompt_ids") for run in runs]) if one is not None
     ]
     for name in first.columns if by_text else []:
-        if all(len(np.unique(key)) == len(key) for key in keys):
+        if all(_distinct([key]) == len(key) for key in keys):
             break
         more = [run.hashes(name) if name in run.columns else None for run in runs]
         finer: list[Ints] = [
@@ -126,7 +126,7 @@ def _is_text(kind: pa.DataType) -> bool:
 
 
 def _distinct(keys: list[Ints]) -> int:
-    return sum(len(np.unique(key)) for key in keys)
+    return sum(int(np.count_nonzero(np.unique(key))) for key in keys)
 
 
 def _shared(keys: list[Ints]) -> int:

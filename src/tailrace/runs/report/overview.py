@@ -128,7 +128,7 @@ def figures(results: Results) -> list[Figure]:
         found.append(Figure("Cut short", share(mean(results.cut)), "of samples hit the token budget"))
     if len(stalest := history.curve("staleness/max").finite().y) and not results.is_evaluation:
         staleness = mean(history.curve("staleness/mean").finite().y)
-        found.append(Figure("Staleness", number(staleness), f"batches on average, {number(stalest.max())} at most"))
+        found.append(Figure("Staleness", number(staleness), f"batches; at most {number(stalest.max())}"))
     if results.has_rewards:
         lost = {  # the journal's counts are from the time of sampling, also after another score
             "timeout": history.total("score/timeouts"),
@@ -139,7 +139,9 @@ def figures(results: Results) -> list[Figure]:
         note = causes or "no timeout, crash or missing reward"
         found.append(Figure("Score failures", number(sum(lost.values())), note, is_bad=bool(causes)))
     if history.failed:
-        found.append(Figure("Failed groups", number(history.failed), "are not among the samples", is_bad=True))
+        found.append(
+            Figure("Failed groups", number(history.failed), "are not among the samples", is_bad=True)
+        )
     note = f"in {counted(len(results.groups.size), 'group')}"
     if results.has_agent:
         note += f", {counted(mean(samples.turns), 'turn')} each"
@@ -153,7 +155,7 @@ def measures(results: Results) -> dict[str, Measure]:
     shares = Curve(np.arange(len(groups), dtype=float), useless / np.where(groups, groups, np.nan))
     cut = np.where(samples.finish >= 0, results.cut, np.nan)
     return {
-        "Reward": Measure(results.reward_curve(), from_zero=False),
+        "Reward": Measure(results.reward_curve()),
         "Groups that teach nothing": Measure(shares.finite(), share),
         "Mean length": Measure(results.by_batch(samples.batch, samples.tokens)),
         "Cut short": Measure(results.by_batch(samples.batch, cut), share),
@@ -201,9 +203,10 @@ def _groups_by_reward(results: Results) -> Chart:
     """With 4 samples a group there are five bars, centered on 0, 0.25, 0.5, 0.75 and 1."""
     rewards = results.groups.reward[results.groups.scored > 0]
     low, high = min(rewards.min(), results.wrong), max(rewards.max(), results.right)
-    width = max(high - low, abs(low) / 100, 1 / charts.HUGE) / min(results.groups.scored.max(), MAX_BARS)
-    title, start = "Groups by mean reward", low - width / 2
-    return charts.histogram(title, {"c0": rewards}, start=start, width=width, unit="reward", noun="group")
+    gaps = min(results.groups.scored.max(), MAX_BARS)
+    width = max(high - low, abs(low) / 100, 1 / charts.HUGE) / gaps
+    bins = charts.Bins(low - width / 2, width, gaps + 1)
+    return charts.histogram("Groups by mean reward", {"c0": rewards}, bins, unit="reward", noun="group")
 
 
 def _reward_curves(results: Results, sources: list[Source]) -> Iterable[Chart | None]:
@@ -212,15 +215,13 @@ def _reward_curves(results: Results, sources: list[Source]) -> Iterable[Chart | 
     if results.same_weights:
         note += "The weights never changed, so this is no learning curve: batches differ by their prompts."
     title = "Reward by batch" if results.same_weights else "Reward over steps"
-    yield charts.line_chart(title, {"": main["Reward"].curve}, unit=unit, from_zero=False, note=note)
+    yield charts.line_chart(title, {"": main["Reward"].curve}, unit=unit, note=note)
     by_source = {
         one.name: results.reward_curve(results.source_of == results.sources.index(one.name))
         for one in sources[:MAX_SOURCE_LINES]
     }
     note = f"The {len(by_source)} largest sources." * (len(sources) > len(by_source))
-    yield charts.line_chart(
-        "Reward by source", by_source, unit=unit, from_zero=False, points=FEW_POINTS, note=note
-    )
+    yield charts.line_chart("Reward by source", by_source, unit=unit, points=FEW_POINTS, note=note)
 
     title, (_, judged) = "Groups that teach nothing", results.teaching_nothing()
     curves, colors = {"in all": main[title].curve}, {"in all": "c0", "filtered": "none"}
@@ -244,7 +245,9 @@ def _length_against_reward(results: Results) -> Chart | None:
     tokens, rewards, cut = samples.tokens[known], samples.reward[known], results.cut[known]
     if not len(tokens):
         return None
-    edges = np.unique(np.quantile(tokens, np.arange(1, LENGTH_POINTS + 1) / LENGTH_POINTS, method="higher"))
+    edges = np.unique(
+        np.quantile(tokens, np.arange(1, LENGTH_POINTS + 1) / LENGTH_POINTS, method="inverted_cdf")
+    )
     index = np.searchsorted(edges, tokens)
     curve = Curve(means(index, tokens, len(edges)), means(index, rewards, len(edges)))
     note = "The mean reward of samples of similar length."
@@ -283,10 +286,9 @@ def _lengths(cut: Floats, finished: Floats) -> Chart:
     )
     tail = tokens[-math.ceil(len(tokens) / 10) :].sum() / max(tokens.sum(), 1)
     note += f". The longest tenth holds {share(tail)} of all tokens." + " Red is cut short." * bool(len(cut))
-    width, stacks = math.ceil((tokens[-1] + 1) / MAX_BARS), {"wrong": cut, "c0": finished}
-    return charts.histogram(
-        "Lengths", stacks, start=-0.5, width=width, unit="tokens", noun="sample", note=note
-    )
+    width = math.ceil((tokens[-1] + 1) / MAX_BARS)
+    bins, stacks = charts.Bins(-0.5, width, int(tokens[-1] // width) + 1), {"wrong": cut, "c0": finished}
+    return charts.histogram("Lengths", stacks, bins, unit="tokens", noun="sample", note=note)
 
 
 def _sources(results: Results) -> list[Source]:
