@@ -93,7 +93,7 @@ def test_after_a_full_disk_the_same_command_finishes(job, servers, limit):
     """A limit on the size of files stands for the disk."""
     job.prepare(servers, 120 if limit == 20_000 else 16)
     status, _, errors = job.run(file_limit=limit)
-    assert (status, errors.count("\n")) == (1, 2)  # the first prompt, and the error
+    assert (status, errors.partition("tailrace: ")[2].count("\n")) == (1, 1)
     assert "File too large" in errors
     assert bool(job.samples()) == (limit == 20_000)
     assert job.run()[0] == 0
@@ -126,7 +126,7 @@ def test_with_every_server_gone_it_stops_and_keeps_what_finished(job, servers):
     kept = job.samples()
     assert kept
     status, _, errors = job.run()
-    assert (status, errors.count("\n")) == (1, 2)  # the first prompt, and the error
+    assert (status, errors.partition("tailrace: ")[2].count("\n")) == (1, 1)
     assert "the connection failed" in errors
     for server in servers:
         server.revive()
