@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from tailrace.balance import Plan, plan
     from tailrace.batch import Batch, Ragged
     from tailrace.prompts import Prompts, read_prompts
-    from tailrace.rollout import Episode, Limits, Rollout, Sampling, Scorer, rewards_differ
+    from tailrace.rollout import Curriculum, Episode, Limits, Rollout, Sampling, Scorer, rewards_differ
     from tailrace.runs import Run
     from tailrace.store import BatchMeta, Store
     from tailrace.weights import Weights
@@ -40,7 +40,7 @@ else:
         "balance": ["Plan", "plan"],
         "batch": ["Batch", "Ragged"],
         "prompts": ["Prompts", "read_prompts"],
-        "rollout": ["Episode", "Limits", "Rollout", "Sampling", "Scorer", "rewards_differ"],
+        "rollout": ["Curriculum", "Episode", "Limits", "Rollout", "Sampling", "Scorer", "rewards_differ"],
         "runs": ["Run"],
         "store": ["BatchMeta", "Store"],
         "weights": ["Weights"],
@@ -53,6 +53,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Batch",
     "BatchMeta",
+    "Curriculum",
     "DeadlineError",
     "EngineError",
     "Episode",

@@ -15,6 +15,7 @@ from tailrace.rollout.engine import Sampling
 
 if TYPE_CHECKING:
     from tailrace.rollout.api import Rollout
+    from tailrace.rollout.curriculum import Curriculum
     from tailrace.rollout.episode import Episode
     from tailrace.rollout.scorer import Scorer
     from tailrace.rollout.scores import rewards_differ
@@ -23,6 +24,7 @@ else:
     __getattr__ = _lazy.exports(
         __name__,
         {
+            "Curriculum": "curriculum",
             "Episode": "episode",
             "Limits": "transcript",
             "Rollout": "api",
@@ -31,4 +33,4 @@ else:
         },
     )
 
-__all__ = ["Episode", "Limits", "Rollout", "Sampling", "Scorer", "rewards_differ"]
+__all__ = ["Curriculum", "Episode", "Limits", "Rollout", "Sampling", "Scorer", "rewards_differ"]

@@ -3,39 +3,53 @@
 import logging
 import threading
 from dataclasses import replace
+from typing import NamedTuple
 
+from tailrace.rollout.assemble import Samples
+from tailrace.rollout.core.batching import Delivery
+from tailrace.rollout.meter import Load
+from tailrace.rollout.mixtures import MixedSource
 from tailrace.rollout.runtime import Runtime
 from tailrace.rollout.scores import reward_metrics
-from tailrace.rollout.session import Account, Ready, Session
+from tailrace.rollout.session import Account, Bookmark, Ready, Session
+from tailrace.rollout.state import Selected
 
 log = logging.getLogger("tailrace")
 
-SATURATED = 0.9  # `driver_busy`
+SATURATED = 0.9  # the `driver_busy` above which the driver is warned of
 SATURATED_SECONDS = 10.0  # a shorter stretch may be one burst
+
+
+class Published(NamedTuple):
+    metrics: dict[str, float]
+    failures: dict[int, str]
+    loads: list[Load]
 
 
 class Accounts:
     def __init__(self) -> None:
-        self._latest = Account({}, {}, [])
+        self.stream: Session | None = None  # the rollout's latest
+        self._latest = Published({}, {}, [])
         self._by_thread = threading.local()  # so that an evaluation cannot overwrite the training loop's
-        self._saturated: float | None = 0.0  # seconds in a row; None once that has been said
+        self._saturated: float | None = 0.0  # seconds in a row; None once the warning has been given
 
-    def latest(self) -> Account:
-        return getattr(self._by_thread, "account", self._latest)
+    def latest(self) -> Published:
+        return getattr(self._by_thread, "latest", self._latest)
 
-    def close(self, ready: Ready, session: Session, runtime: Runtime, stream: Session | None) -> None:
-        """On the engines' loop: fill in a batch's account, as the user comes for it."""
-        if ready.account is not None:
-            return
-        delivery, meter, before, after = (
+    def close(self, ready: Ready, session: Session, runtime: Runtime, selected: Selected | None) -> Account:
+        """On the engines' loop: a batch's account, as the user comes for it."""
+        delivery, meter, before, now = (
             ready.delivery,
             runtime.meter,
-            session.taken.reading,
+            session.bookmark.reading,
             runtime.reading(),
         )
-        assert before is not None
-        metrics = meter.metrics(delivery, before, after)
+        metrics = meter.metrics(delivery, before, now)
         metrics |= reward_metrics(ready.groups) | session.scoring.take_metrics()
+        if isinstance(source := session.assembler.source, MixedSource):
+            metrics |= _source_metrics(source, ready.groups)
+        if selected:
+            metrics["prompts/rested"] = selected.passed - delivery.settled
         group = session.assembler.numbering.group
         failures = {group(number): reason for number, reason in delivery.failures.items()}
         for number, reason in failures.items():
@@ -43,28 +57,25 @@ class Accounts:
             shown = "".join(f"\n  {ascii(line)[1:-1]}" for line in traceback)
             log.warning("group %d failed: %r%s", number, first_line, shown)
         self._watch(metrics)
-        # An open stream's interval spans an evaluation, and so must its loads.
-        beside = (
-            stream is not None
-            and stream is not session
-            and (stream.next_ready() or not stream.batching.ended)
-        )
+        # An evaluation beside an open stream leaves the loads in place, since the stream's next batch spans it.
+        stream = self.stream
+        beside = stream and stream is not session and (stream.next_ready() or not stream.batching.ended)
         loads = meter.loads_since(before) if beside else meter.take_loads()
-        ready.account = Account(metrics, failures, loads)
-        # After an error, the groups since the last batch were never yielded, so a resumed run needs them.
-        # The end of the data is no batch.
-        position = replace(delivery, groups=[], number=delivery.number - (not delivery.groups))
-        ready.position, ready.reading = (session.position, before) if delivery.error else (position, after)
+        if delivery.error:  # the groups since the last batch were never yielded, so a resumed run needs them
+            return Account(metrics, failures, loads, replace(session.bookmark))
+        number = delivery.number - (not delivery.groups)  # the end of the data is no batch
+        return Account(
+            metrics, failures, loads, Bookmark(replace(delivery, groups=[], number=number), now, selected)
+        )
 
-    def publish(self, ready: Ready) -> None:
+    def publish(self, delivery: Delivery, account: Account) -> None:
         """On the user's thread."""
-        account, last = ready.account, self.latest()
-        assert account is not None
-        if not ready.delivery.groups and ready.delivery.number and last.metrics:
+        last, latest = self.latest(), Published(account.metrics, account.failures, account.loads)
+        if not delivery.groups and delivery.number and last.metrics:
             # The end of the data changes only the counts and the failures.
             counts = {key: value for key, value in account.metrics.items() if key.startswith("prompts/")}
-            account = Account(last.metrics | counts, last.failures | account.failures, last.loads)
-        self._latest = self._by_thread.account = account
+            latest = Published(last.metrics | counts, last.failures | account.failures, last.loads)
+        self._latest = self._by_thread.latest = latest
 
     def _watch(self, metrics: dict[str, float]) -> None:
         if self._saturated is None:
@@ -79,3 +90,18 @@ class Accounts:
                 "among several rollouts in processes of their own",
                 100 * busy,
             )
+
+
+def _source_metrics(source: MixedSource, groups: list[Samples]) -> dict[str, float]:
+    by_source: dict[str, list[Samples]] = {name: [] for name in source.mixture.sources}
+    for samples in groups:
+        by_source[source.mixture.locate(samples.group.prompt.row)[0]].append(samples)
+    metrics: dict[str, float] = {}
+    for name, own in by_source.items():
+        found = {"groups": len(own), **reward_metrics(own)}
+        if lengths := [
+            one.length for samples in own for one in samples.group.outcomes or samples.group.turns
+        ]:
+            found["length/mean"] = sum(lengths) / len(lengths)
+        metrics |= {f"source/{name}/{key}": value for key, value in found.items()}
+    return metrics

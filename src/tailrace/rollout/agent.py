@@ -59,7 +59,6 @@ async def run_episode(
     agents: Agents,
     host: Host,
     assembler: Assembler,
-    sampling: Sampling,
     owner: Owner,
     samples: Samples,
     index: int,
@@ -68,7 +67,7 @@ async def run_episode(
     seconds = agents.limits.seconds or math.inf
     async with agents.places:
         while True:
-            run, given = _Run(agents, host, assembler, sampling, samples, index), None
+            run, given = _Run(agents, host, assembler, samples, index), None
             try:
                 given = await host.user.coroutines.run(
                     run.act(), owner, patience=min(seconds / 2, LONGEST_BLOCK), limit=seconds
@@ -91,7 +90,6 @@ class _Run:
         agents: Agents,
         host: Host,
         assembler: Assembler,
-        sampling: Sampling,
         samples: Samples,
         index: int,
     ) -> None:
@@ -109,7 +107,7 @@ class _Run:
             prompt_ids=prompt.tokens,
             messages=partial(source.messages, prompt, assembler.tokenizer),
             chat=partial(source.chat, prompt),
-            sampling=sampling,
+            sampling=prompt.sampling or assembler.sampling,
             setting=agents.setting,
             turns=self,
         )

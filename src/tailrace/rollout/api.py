@@ -3,12 +3,13 @@
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from threading import get_ident
 from typing import Any, Literal
 
 import msgspec
 
-from tailrace._checks import real_number, whole_number
+from tailrace._checks import one_of, real_number, whole_number
 from tailrace.batch import Batch
 from tailrace.errors import DeadlineError, InputError, RolloutError
 from tailrace.rollout.accounts import Accounts
@@ -19,12 +20,23 @@ from tailrace.rollout.control import Control
 from tailrace.rollout.core import policies
 from tailrace.rollout.core.batching import Batching
 from tailrace.rollout.core.records import Prompt
-from tailrace.rollout.engine import Engine, Sampling, checked_sampling
-from tailrace.rollout.loop import Loop
-from tailrace.rollout.options import check_options, checked_agents
-from tailrace.rollout.scores import GroupFunction
-from tailrace.rollout.session import Ready, Session
-from tailrace.rollout.sources import Source, Subset, epoch_order
+from tailrace.rollout.curriculum import Curriculum, Selection, check_curriculum
+from tailrace.rollout.engine import Engine, Sampling
+from tailrace.rollout.handover import Handover
+from tailrace.rollout.meter import Load
+from tailrace.rollout.mixtures import open_source
+from tailrace.rollout.options import (
+    RowSampling,
+    Samplings,
+    check_options,
+    checked_agents,
+    checked_samplings,
+    row_reader,
+)
+from tailrace.rollout.order import Order
+from tailrace.rollout.scores import GroupFunction, Scoring
+from tailrace.rollout.session import Session
+from tailrace.rollout.sources import Source, Subset
 from tailrace.rollout.state import Kind, Position, State, read_state, require_same
 from tailrace.rollout.stream import Stream
 from tailrace.rollout.threads import UserError, in_user_code
@@ -40,9 +52,10 @@ class Rollout(Control):
             for batch in rollout.stream(prompts, groups=64, score=score): ...
 
     A sample's random numbers follow from `seed`, its group and its number, wherever and whenever it runs.
-    `max_staleness` is how many batches generation may run ahead. With a `tokenizer`, rows have a decoded
-    `response` and `sampling` may have stop strings. `first_group` shifts the group numbers and ids, for
-    rollouts whose rows will be joined. `patience` is the seconds for which an engine may be silent.
+    `sampling` may be a function of a prompt's row. `max_staleness` is how many batches generation may run ahead,
+    and `policy` places the samples. With a `tokenizer`, rows have a decoded `response` and `sampling` may have
+    stop strings. `first_group` shifts the group numbers and ids, for rollouts whose rows will be joined.
+    `patience` is the seconds for which an engine may be silent, and `peak_flops` a device's peak, for `mfu`.
 
     With an `agent`, a function of an `Episode` and its prompt's row, a sample is as many turns as that takes
     within `limits`. `tool_format` names or describes the model's tool calls, where its template does not show
@@ -54,7 +67,7 @@ class Rollout(Control):
         engines: Sequence[Engine],
         *,
         n: int = 1,
-        sampling: Sampling | None = None,
+        sampling: Sampling | RowSampling | None = None,
         seed: int = 0,
         max_staleness: int = 0,
         policy: str = policies.DEFAULT,
@@ -72,12 +85,11 @@ class Rollout(Control):
         if tokenizer is not None and (isinstance(tokenizer, bytes) or not hasattr(tokenizer, "decode")):
             raise InputError(f"tokenizer must be a transformers tokenizer, not {tokenizer!r:.80}")
         self._tokenizer, self._first_group = tokenizer, whole_number("first_group", first_group, 0)
-        self._sampling = self._checked(sampling, Sampling())
+        self._samplings = checked_samplings(sampling, Samplings(Sampling()), tokenizer)
         self._agents = checked_agents(agent, limits, tokenizer, tool_format, endpoint)
         self._seed = whole_number("seed", seed, 0)
         self._max_staleness = whole_number("max_staleness", max_staleness, 0)
         self._resume: Position | None = None
-        self._streaming: Session | None = None
         self._shuffle = False  # the stream's
         self._leading: Kind | None = None
         self._generated = 0  # groups that `generate` has issued
@@ -99,7 +111,7 @@ class Rollout(Control):
         return self._accounts.latest().failures
 
     @property
-    def loads(self) -> list[tuple[float, int, int]]:
+    def loads(self) -> list[Load]:
         """(seconds, engine, running samples) at each change on the way to that batch."""
         return self._accounts.latest().loads
 
@@ -108,61 +120,54 @@ class Rollout(Control):
         prompts: Any,
         *,
         n: int | None = None,
-        sampling: Sampling | None = None,
+        sampling: Sampling | RowSampling | None = None,
         seed: int | None = None,
         score: GroupFunction | None = None,
         baseline: bool = False,
         on_error: Literal["raise", "skip"] = "raise",
         timeout: float | None = None,
     ) -> Batch:
-        """Turn every prompt, and return a row for each sample, in the prompts' order.
+        """Sample every prompt, and return a row for each sample, in the prompts' order.
 
-        Each call draws afresh, unless it is given a `seed` of its own. Where a group fails or `timeout`
-        passes, the error's `finished` holds the groups that are whole.
+            accuracy = rollout.generate(test_prompts, n=1, score=score)["reward"].mean()
+
+        `n` and `sampling` replace the rollout's for this call. Each call draws afresh, unless it has a `seed` of
+        its own. `score` and `baseline` are as in `stream`. Where a group fails or `timeout` passes, the error's
+        `finished` holds the groups that are whole; `on_error="skip"` leaves failed groups out instead.
         """
-        if on_error not in ("raise", "skip"):
-            raise InputError(f"on_error must be 'raise' or 'skip', not {on_error!r}")
+        one_of("on_error", on_error, ("raise", "skip"))
         n = self._n if n is None else whole_number("n", n, 1)
         seed = None if seed is None else whole_number("seed", seed, 0)
-        sampling = self._checked(sampling, self._sampling)
+        samplings = checked_samplings(sampling, self._samplings, self._tokenizer)
         check_options(timeout, score=score)
         if self._agents and in_user_code():  # its episodes could wait for ever for the caller's place or loop
             raise InputError("with an agent, `generate` cannot be called from the agent or from a `score`")
         if score is not None and in_user_code():
             raise InputError("a `score` may call `generate`, but not with a `score` of its own")
-        loop, runtime = self._start()
+        source, read = self._source(prompts, samplings)
         began = time.monotonic()
-        source = Source(prompts, context=runtime.pool.context, vocabulary=runtime.pool.vocabulary)
         with self._lock:
             first, self._generated = self._generated, self._generated + len(source)
             numbering = self._numbering("generate", range(first, first + len(source)), seed)
-        batching = Batching(
-            size=max(len(source), 1),
-            total=len(source),
-            samples=n + bool(baseline),
-            budget=sampling.max_new_tokens,
-            context=runtime.pool.context,
-            agents=self._agents is not None,
-            scored=score is not None or self._agents is not None,
-        )
-        session = self._open(batching, source, source.prompt, numbering, n=n, sampling=sampling, score=score)
+        assembler = self._assembler(source, numbering, n, baseline, samplings.shared)
+        batching = _batching(assembler, scored=score is not None, size=max(len(source), 1), total=len(source))
+        handover = self._open(batching, assembler, read, timeout, score=score)
         try:
             if on_error == "raise":
-                loop.run(session.read_all(len(source)), timeout, lambda: _late(loop, session, timeout))
-            ready = self._peek(session, timeout, spent=time.monotonic() - began)
-        except UserError as error:  # the prompt's own
+                handover.read_all()
+            peeked = handover.peek(spent=time.monotonic() - began)
+        except UserError as error:  # from reading a prompt, so the caller gets the original
             raise error.__cause__ or error from None
         except DeadlineError as error:
-            error.finished = _finished(loop, session)
+            error.finished = handover.finished()
             raise
         finally:
-            loop.post(lambda: runtime.drop(session))
-        assert ready.batch is not None and ready.account is not None
-        if (failures := ready.account.failures) and on_error == "raise":
-            group, reason = next(iter(failures.items()))
-            message = f"{len(failures)} of {len(source)} groups failed; group {group}: {reason}"
-            raise RolloutError(message, ready.batch, failures)
-        return ready.batch
+            handover.loop.post(lambda: handover.runtime.drop(handover.session))
+        if peeked.failures and on_error == "raise":
+            group, reason = next(iter(peeked.failures.items()))
+            message = f"{len(peeked.failures)} of {len(source)} groups failed; group {group}: {reason}"
+            raise RolloutError(message, peeked.batch, peeked.failures)
+        return peeked.batch
 
     def stream(
         self,
@@ -177,10 +182,17 @@ class Rollout(Control):
         max_filtered: int | None = None,
         max_failed: float = 0.1,
         timeout: float | None = None,
+        sampling: Sampling | RowSampling | None = None,
+        curriculum: Curriculum | None = None,
     ) -> Stream:
         """Batches of the next `groups` groups, in issue order, that pass `keep`. The last may be short.
 
-        `epochs=None` never ends. After a `DeadlineError` or Ctrl-C, the stream can be asked again.
+            for batch in rollout.stream(prompts, groups=64, score=score, keep=tr.rewards_differ): ...
+
+        `score` is a `Scorer`, or a function of a group's `Batch` that returns rewards or a dict of columns.
+        `baseline` adds a greedy sample to compare with. `sampling` replaces the rollout's, and a `curriculum`
+        chooses among the prompts. `epochs=None` never ends. The stream gives up once `max_filtered` groups in a
+        row were dropped, or a share of `max_failed` has failed. After `timeout` or Ctrl-C it can be asked again.
         """
         check_options(timeout, score=score, keep=keep)
         groups = whole_number("groups", groups, 1)
@@ -188,90 +200,58 @@ class Rollout(Control):
         max_filtered = max(256, 10 * groups) if max_filtered is None else max_filtered
         max_filtered = whole_number("max_filtered", max_filtered, 0)
         max_failed, shuffle = real_number("max_failed", max_failed, 0, 1), bool(shuffle)
-        loop, runtime = self._start()
+        samplings = checked_samplings(sampling, self._samplings, self._tokenizer)
+        check_curriculum(curriculum)
         prompts, only, first_sample = prompts if isinstance(prompts, Subset) else (prompts, None, 0)
-        source = Source(prompts, context=runtime.pool.context, vocabulary=runtime.pool.vocabulary)
+        source, read = self._source(prompts, samplings)
         if not len(source):
             raise InputError("there are no prompts to stream")
         with self._lock:
-            if (before := self._streaming) is not None:
-                loop.call(lambda: runtime.drop(before))
-            first = int(before.assembler.numbering.counts[0]) + before.position.settled if before else 0
+            if self._resume:
+                self._resume.require_same(source, shuffle, curriculum)
+            first = self._end_stream()
             at = self._resume or Position(
                 prompts="", shuffle=shuffle, first=first, settled=0, batches=0, counts={}
             )
-            if self._resume:
-                require_same("shuffle", at.shuffle, shuffle)
-                if at.prompts != source.fingerprint:
-                    raise InputError("the prompts, or their tokens, have changed since the state was saved")
-                if at.cells is not None and at.cells != source.cells_fingerprint:
-                    raise InputError(
-                        "the prompts' other columns, such as their answers, have changed since the state was "
-                        "saved: to go on anyway, set state['stream']['cells'] to None"
-                    )
-            batching = Batching(
+            order = Order(source, f"{self._seed} {at.first}" if shuffle else None, epochs)
+            counts = range(at.first, sys.maxsize) if only is None else only
+            numbering = replace(self._numbering("stream", counts), first_sample=first_sample)
+            assembler = self._assembler(source, numbering, self._n - first_sample, baseline, samplings.shared)
+            batching = _batching(
+                assembler,
+                scored=score is not None or keep is not None,
                 size=groups,
-                total=None if epochs is None else epochs * len(source if only is None else only),
-                samples=self._n - first_sample + bool(baseline),
-                budget=self._sampling.max_new_tokens,
-                context=runtime.pool.context,
+                total=order.length if only is None else len(only),
                 staleness=self._max_staleness,
-                agents=self._agents is not None,
-                scored=score is not None or keep is not None or self._agents is not None,
                 max_filtered=max_filtered,
                 max_failed=max_failed,
                 formed=at.batches,
                 settled=at.settled,
                 counts=at.counts,
             )
-            row = epoch_order(len(source), f"{self._seed} {at.first}" if shuffle else None)
-            session = self._open(
-                batching,
-                source,
-                lambda number: source.prompt(row(number if only is None else int(only[number]))),
-                self._numbering(
-                    "stream",
-                    range(at.first, sys.maxsize) if only is None else only,
-                    first_sample=first_sample,
-                ),
-                n=self._n - first_sample,
-                sampling=self._sampling,
-                score=score,
-                keep=keep,
+            selection = None
+            if curriculum is not None:
+                selection = Selection(
+                    curriculum, at.selected, order, read, assembler, batching, keep is not None
+                )
+
+            def prompt(number: int) -> Prompt:
+                if selection:
+                    return selection.prompt(number)
+                return read(order.at(number if only is None else int(only[number])).row)
+
+            handover = self._open(
+                batching, assembler, prompt, timeout, score=score, keep=keep, selection=selection
             )
-            self._resume, self._streaming, self._shuffle = None, session, shuffle
-
-        def peek() -> Ready:
-            ready = self._peek(session, timeout)
-            assert ready.account is not None
-            delivery, failures = ready.delivery, ready.account.failures
-            if delivery.error or (failures and not delivery.counts["delivered"]):
-                cause = (
-                    delivery.error
-                    or f"no group was delivered; the first failed with: {failures[min(failures)]}"
-                )
-                counts = ", ".join(f"{count} {state}" for state, count in delivery.counts.items())
-                session.taken = ready
-                first_line, _, rest = cause.partition("\n")
-                raise RolloutError(
-                    f"{first_line} ({counts})\n{rest}".rstrip(), _finished(loop, session), failures
-                )
-            return ready
-
-        def wait(count: int) -> bool:
-            if self._pauser == get_ident():
-                return False
-            loop.run(runtime.wait_for(session, count), timeout, lambda: _late(loop, session, timeout))
-            return True
-
-        return Stream(session, loop, peek, wait, lambda: loop.post(lambda: runtime.drop(session)))
+            self._resume, self._accounts.stream, self._shuffle = None, handover.session, shuffle
+        return Stream(handover)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON. Every batch that was yielded counts as trained on; all else will be issued again."""
         loop, runtime = self._started or self._start()
         at = self._resume
-        if at is None and (session := self._streaming):
-            taken, source = session.position, session.assembler.source
+        if at is None and (session := self._accounts.stream):
+            taken, source = session.bookmark.position, session.assembler.source
             at = Position(
                 prompts=source.fingerprint,
                 cells=source.cells_fingerprint,
@@ -280,6 +260,11 @@ class Rollout(Control):
                 settled=taken.settled,
                 batches=taken.number + 1,
                 counts={state: count for state, count in taken.counts.items() if state != "pending"},
+                selected=session.bookmark.selected,
+            )
+        if at and at.selected and at.selected.curriculum is None:
+            raise InputError(
+                "to be saved with the stream, a curriculum needs `state_dict` and `load_state_dict`"
             )
         versions = runtime.pool.versions
         weights = versions.number if self._closed else loop.call(lambda: versions.number)
@@ -300,21 +285,29 @@ class Rollout(Control):
         require_same("n", saved.n, self._n)
         loop, runtime = self._start()
         with self._lock:
-            if session := self._streaming:
-                loop.call(lambda: runtime.drop(session))
+            self._end_stream()
             loop.call(lambda: setattr(runtime.pool.versions, "number", saved.weights))
-            self._generated, self._resume, self._streaming = saved.generated, saved.stream, None
+            self._generated, self._resume, self._accounts.stream = saved.generated, saved.stream, None
             # Version 1 numbered both kinds from 0. The stream's numbers are the ones that a run has stored.
             self._leading = saved.leading or (
                 "stream" if saved.stream else "generate" if saved.generated else None
             )
 
-    def _checked(self, sampling: Sampling | None, default: Sampling) -> Sampling:
-        return checked_sampling(sampling, default, self._tokenizer is not None)
+    def _end_stream(self) -> int:
+        """Stop the open stream, if any. Returns the number from which the next one counts its groups."""
+        if (session := self._accounts.stream) is None:
+            return 0
+        loop, runtime = self._start()
+        loop.call(lambda: runtime.drop(session))
+        return int(session.assembler.numbering.counts[0]) + session.bookmark.position.settled
 
-    def _numbering(
-        self, kind: Kind, counts: Sequence[int], seed: int | None = None, first_sample: int = 0
-    ) -> Numbering:
+    def _source(self, prompts: object, samplings: Samplings) -> tuple[Source, Callable[[int], Prompt]]:
+        """The checked prompts, and the function that reads one by its row."""
+        pool = self._start()[1].pool
+        source = open_source(prompts, context=pool.context, vocabulary=pool.vocabulary)
+        return source, row_reader(source, samplings, pool, self._tokenizer is not None)
+
+    def _numbering(self, kind: Kind, counts: Sequence[int], seed: int | None = None) -> Numbering:
         self._leading = self._leading or kind
         return Numbering(
             kind=kind,
@@ -322,78 +315,59 @@ class Rollout(Control):
             seed=self._seed if seed is None else seed,
             seeded_from=0 if seed is None or not counts else counts[0],
             first_id=self._first_group,
-            first_sample=first_sample,
             first_group=self._first_group + SECOND_KIND * (kind != self._leading),
+        )
+
+    def _assembler(
+        self, source: Source, numbering: Numbering, n: int, baseline: bool, sampling: Sampling
+    ) -> Assembler:
+        loop, runtime = self._start()
+        return Assembler(
+            source=source,
+            numbering=numbering,
+            n=n,
+            baseline=bool(baseline),
+            agents=self._agents is not None,
+            sampling=sampling,
+            logprobs=loop.call(lambda: runtime.pool.logprobs(sampling)),
+            tokenizer=self._tokenizer,
         )
 
     def _open(
         self,
         batching: Batching,
-        source: Source,
+        assembler: Assembler,
         prompt: Callable[[int], Prompt],
-        numbering: Numbering,
+        timeout: float | None,
         *,
-        n: int,
-        sampling: Sampling,
         score: GroupFunction | None,
         keep: GroupFunction | None = None,
-    ) -> Session:
+        selection: Selection | None = None,
+    ) -> Handover:
         loop, runtime = self._start()
 
         def open_session() -> Session:
-            assembler = Assembler(
-                source=source,
-                numbering=numbering,
-                n=n,
-                baseline=batching.samples > n,
-                agents=batching.agents,
-                logprobs=runtime.pool.logprobs(sampling),
-                tokenizer=self._tokenizer,
-            )
-            session = Session(
-                batching,
-                prompt=prompt,
-                assembler=assembler,
-                sampling=sampling,
-                score=score,
-                keep=keep,
-                user=runtime.user,
-                reading=runtime.reading(),
-            )
+            scoring = Scoring(score, keep, assembler, runtime.user)
+            session = Session(batching, assembler, prompt, scoring, selection, runtime.reading())
             runtime.open(session)
             return session
 
-        return loop.call(open_session)
-
-    def _peek(self, session: Session, timeout: float | None, spent: float = 0.0) -> Ready:
-        """Wait for the session's next batch. It counts as taken only once `session.taken` is set."""
-        if self._pauser == get_ident():
-            raise RolloutError("no batch can come inside a `paused` or `asleep` block")
-        loop, runtime = self._start()
-        accounts, stream = self._accounts, self._streaming
-
-        async def wait() -> Ready | None:
-            await runtime.wait_for(session)
-            if ready := session.next_ready():
-                accounts.close(ready, session, runtime, stream)
-            return ready
-
-        left = None if timeout is None else max(timeout - spent, 0)
-        ready = loop.run(wait(), left, lambda: _late(loop, session, timeout))
-        if ready is None and session.batching.ended:
-            raise RolloutError("this stream is closed: it has failed, or another was opened")
-        if ready is None:
-            raise RolloutError(str(session.error or runtime.pool.outage), _finished(loop, session))
-        if ready.batch is None:
-            ready.batch = session.assembler.batch(ready.groups)
-        accounts.publish(ready)
-        return ready
+        return Handover(
+            loop.call(open_session),
+            loop,
+            runtime,
+            self._accounts,
+            timeout,
+            lambda: self._pauser == get_ident(),
+        )
 
 
-def _finished(loop: Loop, session: Session) -> Batch:
-    return session.assembler.batch(loop.call(session.finished))
-
-
-def _late(loop: Loop, session: Session, timeout: float | None) -> str:
-    session.owner.overdue = True
-    return f"waited {timeout:g} s for {loop.call(session.waiting_for)}"
+def _batching(assembler: Assembler, *, scored: bool, **options: Any) -> Batching:
+    return Batching(
+        samples=assembler.n + assembler.baseline,
+        budget=assembler.sampling.max_new_tokens,
+        context=assembler.source.context,
+        agents=assembler.agents,
+        scored=scored or assembler.agents,
+        **options,
+    )

@@ -13,6 +13,7 @@ from tailrace.batch import Batch, Ragged
 from tailrace.errors import InputError
 from tailrace.rollout.chain import Chain, Completion, Tokenizer, seed_of
 from tailrace.rollout.core.records import Group, Turn
+from tailrace.rollout.engine import Sampling
 from tailrace.rollout.sources import Source
 from tailrace.rollout.state import Kind
 
@@ -71,7 +72,8 @@ class Assembler:
     n: int
     baseline: bool
     agents: bool
-    logprobs: str  # their kind
+    sampling: Sampling  # the call's, which a prompt's own may replace
+    logprobs: str  # their kind under that sampling
     tokenizer: Tokenizer | None
 
     def batch(self, groups: Sequence[Samples]) -> Batch:

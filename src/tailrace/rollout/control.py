@@ -16,9 +16,9 @@ from tailrace.errors import InputError, RolloutError
 from tailrace.rollout.agent import Agents
 from tailrace.rollout.core import policies
 from tailrace.rollout.drift import Drift, Reference
-from tailrace.rollout.engine import Engine, Sampling
+from tailrace.rollout.engine import Engine
 from tailrace.rollout.loop import FORKED, Loop
-from tailrace.rollout.options import check_options
+from tailrace.rollout.options import Samplings, check_options
 from tailrace.rollout.runtime import Runtime
 from tailrace.weights import Weights
 
@@ -29,7 +29,7 @@ log = logging.getLogger("tailrace")
 
 
 class Control:
-    _sampling: Sampling
+    _samplings: Samplings
     _agents: Agents | None
 
     def __init__(
@@ -189,7 +189,7 @@ class Control:
                 self._closer = weakref.finalize(self, loop.close, runtime.close)
                 try:
                     loop.run(runtime.start(self._engines))
-                    loop.call(lambda: runtime.pool.logprobs(self._sampling))
+                    loop.call(lambda: runtime.pool.logprobs(self._samplings.shared))
                 except BaseException:
                     self.close()
                     raise

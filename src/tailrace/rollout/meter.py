@@ -11,6 +11,8 @@ import numpy as np
 from tailrace.rollout.core.batching import Delivery
 from tailrace.rollout.core.records import EngineState, Outcome, Turn
 
+Load = tuple[float, int, int]  # seconds, an engine, and the samples that it runs from then on
+
 HISTORY = 200_000  # changes of load kept for a report; more are thinned out
 
 # Dense bfloat16 TFLOP/s from the makers' data sheets. The first name found in a device's name counts.
@@ -81,7 +83,7 @@ class Meter:
         self._engines, self._peak, self._began = engines, peak, now
         self._idle = dict.fromkeys(engines, 0.0)
         self._idle_since = dict.fromkeys(engines, now)
-        self._loads: list[tuple[float, int, int]] = []
+        self._loads: list[Load] = []
         self.work = Work()
 
     def observe(self, engine: EngineState, now: float) -> None:
@@ -100,13 +102,13 @@ class Meter:
         generated = [engine.generated for engine in self._engines]
         return Reading(now - self._began, idle, generated, replace(self.work), waited)
 
-    def take_loads(self) -> list[tuple[float, int, int]]:
-        """(time, engine, running samples) at each change since the last call."""
+    def take_loads(self) -> list[Load]:
+        """Each change of load since the last call."""
         loads, self._loads = self._loads, []
         return loads
 
-    def loads_since(self, reading: Reading) -> list[tuple[float, int, int]]:
-        """The later ones of those, which stay to be taken."""
+    def loads_since(self, reading: Reading) -> list[Load]:
+        """The changes of load after a reading, which `take_loads` will still give."""
         return self._loads[bisect_left(self._loads, (reading.time,)) :]
 
     def metrics(self, delivery: Delivery, before: Reading, after: Reading) -> dict[str, float]:

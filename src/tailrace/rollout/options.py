@@ -1,18 +1,30 @@
 """Checks of a rollout's arguments."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from threading import TIMEOUT_MAX
-from typing import Any
+from typing import Any, NamedTuple
 
-from tailrace._checks import real_number
+from tailrace._checks import function, instance_of, real_number
 from tailrace.errors import InputError
 from tailrace.rollout.agent import Agent, Agents
 from tailrace.rollout.chain import Tokenizer
 from tailrace.rollout.chat import ChatFormat
+from tailrace.rollout.core.records import Prompt
 from tailrace.rollout.endpoint import Endpoint
+from tailrace.rollout.engine import Sampling, checked_sampling
 from tailrace.rollout.episode import Setting
+from tailrace.rollout.pool import Pool
+from tailrace.rollout.sources import Source
 from tailrace.rollout.transcript import Limits
+
+RowSampling = Callable[[dict[str, Any]], Sampling | None]
+
+
+class Samplings(NamedTuple):
+    shared: Sampling
+    by_row: RowSampling | None = None  # where it gives None, `shared` applies
 
 
 def checked_agents(
@@ -26,18 +38,44 @@ def checked_agents(
         if (limits, tool_format, endpoint) != (None, None, None):
             raise InputError("limits, tool_format and endpoint are for episodes: give the Rollout an `agent`")
         return None
-    if not callable(agent):
-        raise InputError(f"agent must be a function of an episode and a row, not {agent!r:.80}")
-    if not isinstance(limits := Limits() if limits is None else limits, Limits):
-        raise InputError(f"limits must be a Limits, not {limits!r:.80}")
+    function("agent", agent, "a function of an episode and a row")
+    limits = Limits() if limits is None else instance_of("limits", limits, Limits)
     chat = None if tokenizer is None else ChatFormat(tokenizer, tool_format)
     setting = Setting(tokenizer=tokenizer, format=chat, endpoint=Endpoint(endpoint))
     return Agents(agent=agent, limits=limits, setting=setting, places=asyncio.Semaphore(limits.episodes))
 
 
+def checked_samplings(
+    sampling: Sampling | RowSampling | None, default: Samplings, tokenizer: Tokenizer | None
+) -> Samplings:
+    if sampling is None:
+        return default
+    if callable(sampling):
+        return Samplings(default.shared, sampling)
+    return Samplings(checked_sampling(sampling, default.shared, tokenizer is not None))
+
+
+def row_reader(source: Source, samplings: Samplings, pool: Pool, decodes: bool) -> Callable[[int], Prompt]:
+    """Reads a prompt by its row, with the sampling that the user's function gives it."""
+    if (by_row := samplings.by_row) is None:
+        return source.prompt
+
+    def read(row: int) -> Prompt:
+        if (prompt := source.prompt(row)).skipped:
+            return prompt
+        own = checked_sampling(by_row(source.row(prompt)), samplings.shared, decodes)
+        if (kind := pool.logprobs(own)) != (usual := pool.logprobs(samplings.shared)):
+            raise InputError(
+                f"under {own}, the engines' logprobs would be {kind}, and the batch's are {usual}: "
+                "give the Rollout a sampling with this temperature, top_p and top_k"
+            )
+        return replace(prompt, sampling=own)
+
+    return read
+
+
 def check_options(timeout: float | None, **functions: object) -> None:
     if timeout is not None:
         real_number("timeout", timeout, 0, TIMEOUT_MAX)
-    for name, function in functions.items():
-        if not (function is None or callable(function)):
-            raise InputError(f"{name} must be a function of a group's Batch, not {function!r:.80}")
+    for name, given in functions.items():
+        function(name, given, "a function of a group's Batch", optional=True)

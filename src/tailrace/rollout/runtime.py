@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from tailrace._checks import describe
 from tailrace.errors import EngineError, InputError, RolloutError
@@ -23,14 +23,18 @@ from tailrace.rollout.core.scheduler import (
     Stop,
     Withdraw,
 )
+from tailrace.rollout.curriculum import Selection
 from tailrace.rollout.engine import Engine, Request, Sampling
 from tailrace.rollout.meter import Meter, Reading
 from tailrace.rollout.pool import Pool
 from tailrace.rollout.scores import UserCode
-from tailrace.rollout.session import Session
+from tailrace.rollout.session import Ready, Session, in_issue_order
+from tailrace.rollout.state import Selected
 from tailrace.rollout.threads import Mailbox
 from tailrace.rollout.updates import Updates
 from tailrace.rollout.virtual import Clock
+
+T = TypeVar("T")
 
 CANCEL_SECONDS = 5
 # An event costs the driver the same whatever it holds, so servers hold tokens back as the load grows.
@@ -79,15 +83,29 @@ class Runtime:
     async def wait_for(self, session: Session, groups: int | None = None) -> None:
         """Ask for the session's next batch, unless that was done before, and wait for it or for `groups` of it."""
         session.owner.overdue = session.batching not in self._sessions
-        if session.batching.asked <= session.position.number:
-            self.scheduler.ask(session.batching)
-            self.wake()
-        await self._until(
-            lambda: (
-                bool(session.next_ready() or self.pool.outage or session.error or session.batching.ended)
-                or (groups is not None and len(session.placed()) >= groups)
+        batching, selection = session.batching, session.selection
+
+        def over() -> bool:
+            return bool(session.next_ready() or self.pool.outage or session.error or batching.ended) or (
+                groups is not None and len(session.placed()) >= groups
             )
-        )
+
+        if batching.asked <= session.bookmark.position.number:
+            if selection:
+                await self._choose(session, selection, selection.ahead())
+            self.scheduler.ask(batching)
+            self.wake()
+        await self._until(lambda: over() or batching.needs_choices)
+        while selection and not over():
+            await self._choose(session, selection, selection.more())
+            await self._until(lambda: over() or batching.needs_choices)
+
+    async def observe(self, session: Session, ready: Ready) -> Selected | None:
+        """Show a closed batch to the session's curriculum, if it has one."""
+        if session.selection is None or ready.delivery.error:
+            return None
+        groups = in_issue_order([*ready.placed, *ready.filtered])
+        return await self._on_reader(session, partial(session.selection.observe, groups, ready.delivery))
 
     def drop(self, session: Session) -> None:
         self.scheduler.close(session.batching)
@@ -151,6 +169,23 @@ class Runtime:
         if self._agents:
             self._agents.setting.endpoint.close()
 
+    async def _choose(self, session: Session, selection: Selection, until: int) -> None:
+        if not session.batching.ended and (
+            choice := await self._on_reader(session, partial(selection.choose, until, session.owner))
+        ):
+            self.scheduler.choose(session.batching, *choice)
+            self.wake()
+
+    async def _on_reader(self, session: Session, function: Callable[[], T]) -> T | None:
+        """Its result, or None if the session is closed first."""
+        future = session.reader.call(function)
+        future.add_done_callback(lambda _: self._news.set())
+        try:
+            await self._until(lambda: future.done() or session.owner.closed)
+            return future.result() if future.done() else None
+        finally:
+            future.cancel()
+
     async def _until(self, ready: Callable[[], bool]) -> None:
         while not self._broken and not ready():
             self._news.clear()
@@ -159,7 +194,9 @@ class Runtime:
             raise self._broken
 
     def _promised(self) -> list[tuple[Sampling, str]]:
-        return [(session.sampling, session.assembler.logprobs) for session in self._sessions.values()]
+        return [
+            (session.assembler.sampling, session.assembler.logprobs) for session in self._sessions.values()
+        ]
 
     def _pool_changed(self) -> None:
         self._news.set()
@@ -204,6 +241,8 @@ class Runtime:
                 self._sessions[group.call].spawn(self._judge(self._sessions[group.call], group), group)
             case Withdraw(group) if group.call in self._sessions:
                 self._sessions[group.call].withdraw(group)
+                if self._sessions[group.call].batching.needs_choices:
+                    self._news.set()
             case GroupReady(group) if group.call in self._sessions:
                 self._sessions[group.call].place(group)
                 self._news.set()
@@ -226,7 +265,6 @@ class Runtime:
                 self._agents,
                 self,
                 session.assembler,
-                session.sampling,
                 session.owner,
                 session.samples(group),
                 index,
@@ -251,10 +289,8 @@ class Runtime:
 
     async def _run(self, completion: Completion, state: EngineState, request: Request) -> None:
         turn, member, work = completion.turn, self.pool.members[state.index], self.meter.work
-        counted = (
-            turn.length
-        )  # the tokens before this are not this request's, or have had their steps reported
-        over = False  # on the engine's side
+        counted = turn.length  # the tokens that are already in `work.step_tokens`, or not this request's
+        engine_finished = False  # else the request must be cancelled, as after a stop string
         try:
             async with aclosing(member.engine.generate(request)) as results:
                 async for result in results:
@@ -273,7 +309,8 @@ class Runtime:
                     if reason == "abort" and turn.length > request.offset:
                         return
                     if reason not in (None, "abort"):
-                        turn.finish_reason, over = reason, result.finish_reason not in (None, "abort")
+                        turn.finish_reason = reason
+                        engine_finished = result.finish_reason not in (None, "abort")
                         return
             raise EngineError("its stream ended before the sample finished")
         except InputError as error:
@@ -286,7 +323,7 @@ class Runtime:
                 self.scheduler.fault(turn, f"engine {state.index}: {describe(error)}")
             self.pool.fault(member, describe(error))
         finally:
-            if not over:
+            if not engine_finished:
                 try:
                     async with asyncio.timeout(min(CANCEL_SECONDS, self._patience)):
                         await member.engine.cancel(request.id)

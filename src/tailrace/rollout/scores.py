@@ -32,7 +32,7 @@ def rewards_differ(group: Batch) -> bool:
     Use it as `rollout.stream(prompts, groups=64, score=score, keep=tr.rewards_differ)`. It is exact, where
     the `std()` of eight rewards of 0.1 is rounding noise above 0. Rewards for each token are summed.
     """
-    rewards = _sample_rewards(group)
+    rewards = sample_rewards(group)
     if rewards is None:
         raise InputError("rewards_differ needs a `reward` column of numbers: give a `score` that returns one")
     return len(set(rewards)) > 1
@@ -42,7 +42,7 @@ def reward_metrics(groups: Sequence[Samples]) -> dict[str, float]:
     """An episode of several rows counts once."""
     rewards = []
     for samples in groups:
-        if samples.scores and (by_row := _sample_rewards(samples.scores)):
+        if samples.scores and (by_row := sample_rewards(samples.scores)):
             firsts = itertools.accumulate(map(len, samples.episodes), initial=0)
             rewards.append([by_row[row] for row in firsts if row < len(by_row)])
     if not rewards:
@@ -79,18 +79,12 @@ class Scoring:
     """Scores the groups of one call, oldest first."""
 
     def __init__(
-        self,
-        score: GroupFunction | None,
-        keep: GroupFunction | None,
-        *,
-        assembler: Assembler,
-        user: UserCode,
-        owner: Owner,
+        self, score: GroupFunction | None, keep: GroupFunction | None, assembler: Assembler, user: UserCode
     ) -> None:
         self._score, self._keep, self._assembler = score, keep, assembler
-        self._user, self._owner, self._worker = user, owner, Worker(user.clock, owner)
+        self.user, self.owner = user, Owner()
+        self._worker = Worker(user.clock, self.owner)
         self._totals: Counter[str] = Counter()
-        self._closed = False
         if isinstance(score, Scorer):
             user.use(score)
 
@@ -101,7 +95,6 @@ class Scoring:
         return {f"score/{name}": totals[name] for name in names}
 
     def close(self) -> None:
-        self._closed = True
         self._worker.close()
 
     async def kept(self, samples: Samples, rank: int) -> bool:
@@ -116,7 +109,7 @@ class Scoring:
                 continue
             began = time.perf_counter()
             try:
-                answer = await self._user.coroutines.run(pending, self._owner, patience=self._user.patience)
+                answer = await self.user.coroutines.run(pending, self.owner, patience=self.user.patience)
             except LoopLost:
                 samples.scores = None
                 steps, answer = self._steps(samples), None
@@ -125,7 +118,7 @@ class Scoring:
     async def _in_processes(self, rows: list[dict[str, Any]], rank: int) -> dict[str, torch.Tensor]:
         assert isinstance(self._score, Scorer)
         future = asyncio.wrap_future(pool_of(self._score).submit(rows, rank))
-        self._user.clock.hold(future, self._owner)
+        self.user.clock.hold(future, self.owner)
         scored = await future
         self._count(seconds=scored.seconds, timeouts=scored.timeouts, crashes=scored.crashes)
         if scored.failure:
@@ -200,10 +193,10 @@ class Scoring:
     def _apply(self, function: GroupFunction, rows: Batch) -> Generator[_Pending, Any, Any]:
         if function is self._score and isinstance(function, Scorer):
             return (yield samples_of(rows))
-        with self._user.gate.entered(self._owner):
+        with self.user.gate.entered(self.owner):
             began = time.perf_counter()
             try:
-                outcome = False if self._closed else function(rows)
+                outcome = False if self.owner.closed else function(rows)
             except StopIteration as error:  # which a generator would disguise
                 raise UserError.of(error) from error
             self._count(seconds=time.perf_counter() - began)
@@ -247,7 +240,7 @@ def _rewards(given: Any, count: int) -> torch.Tensor:
     return rewards
 
 
-def _sample_rewards(rows: Batch) -> list[float] | None:
+def sample_rewards(rows: Batch) -> list[float] | None:
     reward = dict(rows.items()).get("reward")
     if isinstance(reward, Ragged):
         return [row.double().sum().item() for row in reward]

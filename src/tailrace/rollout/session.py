@@ -5,9 +5,9 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tailrace._checks import describe
 from tailrace.batch import Batch
@@ -15,30 +15,38 @@ from tailrace.rollout.assemble import Assembler, Samples
 from tailrace.rollout.chain import Chain, Completion
 from tailrace.rollout.core.batching import Batching, Delivery
 from tailrace.rollout.core.records import Group, Prompt, Turn
-from tailrace.rollout.engine import Sampling
-from tailrace.rollout.meter import Reading
-from tailrace.rollout.scores import GroupFunction, Scoring, UserCode
+from tailrace.rollout.curriculum import Selection
+from tailrace.rollout.meter import Load, Reading
+from tailrace.rollout.scores import Scoring
+from tailrace.rollout.state import Selected
 from tailrace.rollout.threads import Worker
-from tailrace.rollout.virtual import Owner
 
 READ_SECONDS = 0.25  # after which the prompts read so far go to the engines, without waiting for the rest
+
+
+@dataclass(frozen=True, eq=False)
+class Bookmark:
+    """Where a call stands once the user has taken a batch."""
+
+    position: Delivery  # that batch, without its groups
+    reading: Reading  # the meter's, at that moment
+    selected: Selected | None
 
 
 class Account(NamedTuple):
     metrics: dict[str, float]
     failures: dict[int, str]
-    loads: list[tuple[float, int, int]]
+    loads: list[Load]
+    bookmark: Bookmark
 
 
 @dataclass(eq=False)
 class Ready:
-    """A closed batch. Each field is filled once, so that a take that Ctrl-C interrupts can be repeated."""
+    """A closed batch. Its last two fields are kept once made, so that a take that Ctrl-C cuts short can be repeated."""
 
     delivery: Delivery
-    placed: list[Samples] = field(default_factory=list)  # its groups, as their places became sure
-    # Where the call stands once this is taken: the last batch that was yielded, and the meter at that moment.
-    position: Delivery | None = None
-    reading: Reading | None = None
+    placed: list[Samples]  # its groups, as their places became sure
+    filtered: list[Samples]  # for a curriculum: the groups that `keep` dropped on the way to it
     account: Account | None = None
     batch: Batch | None = None
 
@@ -52,50 +60,42 @@ def in_issue_order(groups: list[Samples]) -> list[Samples]:
 
 
 class Session:
-    """`taken` is set by the user's thread. All else happens on the engines' loop."""
+    """The user's thread takes a batch by setting `bookmark`. All else happens on the engines' loop."""
 
     def __init__(
         self,
         batching: Batching,
-        *,
-        prompt: Callable[[int], Prompt],  # by the group's number in the call
         assembler: Assembler,
-        sampling: Sampling,
-        score: GroupFunction | None,
-        keep: GroupFunction | None,
-        user: UserCode,
+        prompt: Callable[[int], Prompt],  # by the group's number in the call
+        scoring: Scoring,
+        selection: Selection | None,
         reading: Reading,
     ) -> None:
-        self.batching, self.assembler, self.sampling, self.owner = batching, assembler, sampling, Owner()
-        self.scoring = Scoring(score, keep, assembler=assembler, user=user, owner=self.owner)
-        self.ready: deque[Ready] = deque()
+        self.batching, self.assembler, self.scoring, self.selection = batching, assembler, scoring, selection
+        self.owner, clock = scoring.owner, scoring.user.clock
+        self.reader = Worker(clock, self.owner)  # the thread for the prompts and the curriculum
         self.error: str | None = None  # why its prompts can no longer be read
         before = Delivery([], batching.asked, batching.settled, dict(batching.counts), {})
-        self.taken = Ready(before, position=before, reading=reading)
-        self._prompt, self._reader, self._virtual = prompt, Worker(user.clock, self.owner), user.clock.virtual
+        self.bookmark = Bookmark(before, reading, selection.first if selection else None)
+        self._prompt, self._virtual = prompt, clock.virtual
+        self._ready: deque[Ready] = deque()
         self._open: dict[Group, Samples] = {}
         self._forming: list[Samples] = []
+        self._filtered: list[Samples] = []
         self._tasks: dict[Group | None, set[asyncio.Task[None]]] = {}
-        self._closed = False
 
-    @property
-    def position(self) -> Delivery:
-        assert self.taken.position is not None
-        return self.taken.position
-
-    async def read_all(self, count: int) -> None:
-        """Read all the prompts before any work is spent, and raise the error of a bad one."""
+    async def read_all(self) -> None:
         prompts: list[Prompt] = []
-        read = self._prompt
+        read, numbers = self._prompt, range(len(self.assembler.source))
 
         def read_each() -> None:
-            prompts.extend(map(read, itertools.takewhile(lambda _: not self._closed, range(count))))
+            prompts.extend(map(read, itertools.takewhile(lambda _: not self.owner.closed, numbers)))
 
-        await self._reader.call(read_each)
+        await self.reader.call(read_each)
         self._prompt = prompts.__getitem__
 
     def read(self, numbers: range) -> "asyncio.Future[list[Prompt]]":
-        return self._reader.call(partial(self._read, numbers))
+        return self.reader.call(partial(self._read, numbers))
 
     def samples(self, group: Group) -> Samples:
         if (samples := self._open.get(group)) is None:
@@ -106,7 +106,9 @@ class Session:
         samples = self.samples(turn.group)
         if (completion := samples.completions.get(turn)) is None:
             group, assembler, chain = turn.group, self.assembler, Chain(turn.group.prompt.tokens)
-            sampling = self.sampling if turn.index < assembler.n else replace(self.sampling, temperature=0.0)
+            sampling = group.prompt.sampling or assembler.sampling
+            if turn.index == assembler.n:  # the baseline
+                sampling = replace(sampling, temperature=0.0)
             seed = assembler.numbering.seed_for(group.number, turn.index)
             completion = samples.completions[turn] = Completion(
                 turn, chain, seed, sampling, assembler.tokenizer, samples.completions.pop
@@ -114,14 +116,16 @@ class Session:
             samples.episodes[turn.index].append(chain)
         return completion
 
-    def spawn(self, work: Coroutine[Any, Any, None], group: Group | None = None) -> None:
+    def spawn(self, work: Coroutine[object, None, None], group: Group | None = None) -> None:
         """A task that ends with its group, or with the session."""
         task, tasks = asyncio.create_task(work), self._tasks.setdefault(group, set())
         tasks.add(task)
         task.add_done_callback(tasks.discard)
 
     def withdraw(self, group: Group) -> None:
-        self._open.pop(group, None)
+        samples = self._open.pop(group, None)
+        if samples and self.selection and group.verdict == "filtered":
+            self._filtered.append(samples)
         for task in self._tasks.pop(group, ()):
             task.cancel()
 
@@ -130,17 +134,19 @@ class Session:
         self._forming.append(self._open.pop(group))
 
     def close_batch(self, delivery: Delivery) -> None:
-        self.ready.append(Ready(delivery, self._forming if delivery.groups else []))
+        filtered = [one for one in self._filtered if one.group.verdict == "filtered"]  # not discarded since
+        self._filtered = [one for one in filtered if one.group.number >= delivery.settled]
+        settled = [one for one in filtered if one.group.number < delivery.settled]
+        self._ready.append(Ready(delivery, self._forming if delivery.groups else [], settled))
         if delivery.groups:
             self._forming = []
 
     def next_ready(self) -> Ready | None:
-        if self.ready and self.ready[0] is self.taken:
-            taken = self.ready.popleft()
-            for group in taken.delivery.groups:
-                group.turns = []  # they point back at it, which would leave them to the garbage collector
-            taken.placed, taken.batch, taken.delivery = [], None, replace(taken.delivery, groups=[])
-        return self.ready[0] if self.ready else None
+        """The oldest closed batch that the user has not taken."""
+        if self._ready and (account := self._ready[0].account) and account.bookmark is self.bookmark:
+            for group in self._ready.popleft().delivery.groups:
+                group.turns = []  # turns point back at their group, a cycle that only the garbage collector frees
+        return self._ready[0] if self._ready else None
 
     def placed(self) -> list[Samples]:
         """The groups that are sure to be in the user's next batch. More are only ever added at the end."""
@@ -149,7 +155,8 @@ class Session:
 
     def finished(self) -> list[Samples]:
         """The kept groups that the user has not taken."""
-        closed = [samples for ready in self.ready if ready is not self.taken for samples in ready.placed]
+        self.next_ready()
+        closed = [samples for ready in self._ready for samples in ready.placed]
         waiting = [samples for group, samples in self._open.items() if group.verdict == "kept"]
         return in_issue_order([*closed, *self._forming, *waiting])
 
@@ -164,16 +171,18 @@ class Session:
                 f"{len(acting)} episodes are in their agent or wait to begin, starting with {acting[:5]}"
             )
         if self.batching.reading or not late:
-            causes.append("prompts are still being read")
-        return f"batch {self.position.number + 1}: {'; '.join(causes)}"
+            causes.append(
+                "prompts are still being read" + ", or the curriculum is at work" * bool(self.selection)
+            )
+        return f"batch {self.bookmark.position.number + 1}: {'; '.join(causes)}"
 
     def close(self) -> None:
-        self._closed = self.owner.overdue = True
+        self.owner.closed = self.owner.overdue = True
         for task in [task for tasks in self._tasks.values() for task in tasks]:
             task.cancel()
-        self._reader.close()
+        self.reader.close()
         self.scoring.close()
-        self.ready.clear()
+        self._ready.clear()
 
     def _acting(self, group: Group) -> list[str]:
         """The ids of the group's unfinished episodes that have no turn open."""
@@ -195,6 +204,6 @@ class Session:
                 prompts.append(self._prompt(number))
             except Exception as error:  # the sequence may be the user's own
                 prompts.append(Prompt(-1, None, (), fault=describe(error)))
-            if self._closed or (not self._virtual and time.monotonic() - began > READ_SECONDS):
+            if self.owner.closed or (not self._virtual and time.monotonic() - began > READ_SECONDS):
                 break
         return prompts

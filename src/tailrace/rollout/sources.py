@@ -4,15 +4,13 @@ import copy
 import dataclasses
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date
-from functools import cached_property, lru_cache
+from functools import cached_property
 from numbers import Number
 from pathlib import PurePath
 from typing import Any, NamedTuple
 from uuid import UUID
-
-import numpy as np
 
 from tailrace._prompt_rows import ChatPrompt, PromptRows
 from tailrace.batch import Batch, Ragged
@@ -29,9 +27,8 @@ class Subset(NamedTuple):
 
     prompts: Any
     rows: Sequence[int]
-    first_sample: int = (
-        0  # with 2 and n=4, each group has only samples 2 and 3, with their usual ids and seeds
-    )
+    # With 2 and n=4, each group has only samples 2 and 3, with their usual ids and seeds.
+    first_sample: int = 0
 
 
 class Source:
@@ -153,17 +150,6 @@ def pick(column: Any, rows: list[int]) -> Any:
     if isinstance(column, Ragged):
         return column.take(rows)
     return [_copy(column[row]) for row in rows] if isinstance(column, Sequence) else column[rows]
-
-
-def epoch_order(rows: int, seed: str | None) -> Callable[[int], int]:
-    """The row of each group number: every row once in each epoch, shuffled unless `seed` is None."""
-
-    @lru_cache(maxsize=2)
-    def shuffled(epoch: int) -> "np.ndarray[tuple[int], np.dtype[np.int64]]":
-        words = np.frombuffer(hashlib.blake2b(f"{seed} {epoch}".encode()).digest(), "<u4")
-        return np.random.RandomState(words).permutation(rows)  # the one generator that numpy never changes
-
-    return lambda number: number % rows if seed is None else int(shuffled(number // rows)[number % rows])
 
 
 def _copy(cell: object) -> object:

@@ -15,6 +15,7 @@ Events = list[tuple[selectors.SelectorKey, int]]
 class Owner:
     """The call that some of the user's code works for."""
 
+    closed: bool = False
     overdue: bool = False  # it is closed or has missed a deadline, so its code may be stuck
 
 

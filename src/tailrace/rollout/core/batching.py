@@ -43,7 +43,7 @@ class Batching(Call):
     """The batches of one call of `generate` (a single batch) or of `stream`."""
 
     size: int  # groups in a batch
-    total: int | None  # groups in all, or None for no end
+    total: int | None  # groups in all; None for no end, or while a curriculum may choose more
     context: int | None = None
     staleness: int = 0
     max_filtered: float = math.inf  # in a row
@@ -53,10 +53,13 @@ class Batching(Call):
     settled: int = 0  # groups that have been delivered, filtered or failed
     counts: Mapping[str, int] = field(default_factory=dict)
 
+    chosen: float = (
+        math.inf
+    )  # with a curriculum: the groups that it has chosen so far, which alone are issued
     ended: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
-        self.asked = self.formed - 1
+        self.asked, self.endless = self.formed - 1, self.total is None
         self._window: deque[Group] = deque()  # issued, from number `settled` on
         self._verdicts: Counter[Verdict | None] = Counter()  # of the window
         self._forming: list[Group] = []
@@ -88,6 +91,13 @@ class Batching(Call):
     def reading(self) -> bool:
         return self._reading is not None
 
+    @property
+    def needs_choices(self) -> bool:
+        """Whether the chosen groups cannot fill the awaited batch, even if all the open ones are kept."""
+        unissued = self.chosen - self.settled - len(self._window)
+        most = len(self._forming) + self._verdicts["kept"] + self._verdicts[None] + unissued
+        return most < self.size and self.formed == self.asked and self.total is None and not self.ended
+
     def fetch(self) -> range:
         """The numbers of the prompts to read now. There are none until `issue` has answered the last."""
         numbers = range(0) if self.reading else self._wanted()
@@ -107,7 +117,9 @@ class Batching(Call):
         count = math.ceil((missing + spare) / rate) - self._verdicts[None]
         # Rejects pile up behind a slow group, and each leaves a record.
         count = min(count, int(4 * batches * self.size / LEAST_KEEP_RATE) - len(self._window))
-        return range(first, first + count if self.total is None else min(first + count, self.total))
+        return range(
+            first, int(min(first + count, self.chosen, math.inf if self.total is None else self.total))
+        )
 
     def issue(self, prompts: Sequence[Prompt]) -> list[Group]:
         """Take the prompts that `fetch` named, or the first few of them."""
@@ -176,7 +188,9 @@ class Batching(Call):
             self._sure.append(group)
 
     def _group(self, number: int, prompt: Prompt, due: int) -> Group:
-        budget = self.budget if self.context is None else min(self.budget, self.context - len(prompt.tokens))
+        budget = prompt.sampling.max_new_tokens if prompt.sampling else self.budget
+        if self.context is not None:
+            budget = min(budget, self.context - len(prompt.tokens))
         group = Group(self, number, prompt, due, unfinished=self.samples)
         if not self.agents:
             group.turns = [
@@ -194,7 +208,8 @@ class Batching(Call):
             self._streak = 0
         elif group.verdict == "filtered":
             self._counts["filtered"] += 1
-            self._streak += self.total is None or not group.prompt.skipped  # only an endless call could hang
+            # Skipped prompts count only where there is no end, since only there could they go on for ever.
+            self._streak += self.endless or not group.prompt.skipped
             if self._streak > self.max_filtered:
                 return f"{self._streak} groups in a row were skipped or did not pass `keep`, which is over max_filtered"
         else:

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tailrace.rollout.engine import Specs
+from tailrace.rollout.engine import Sampling, Specs
 
 Verdict = Literal["kept", "filtered", "failed", "discarded"]
 
@@ -15,6 +15,7 @@ class Prompt:
     key: Hashable  # equal for equal prompts, so that a policy can remember them
     tokens: Sequence[int]
     cells: Mapping[str, object] = field(default_factory=dict)
+    sampling: Sampling | None = None  # its own, in place of the call's
     fault: str | None = None  # why it cannot be served
     skipped: bool = False  # it is filtered without being sampled
 

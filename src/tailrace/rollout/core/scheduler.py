@@ -8,8 +8,8 @@ After `Begin`, it `submit`s each episode's turns, and then calls `end_episode`.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tailrace.rollout.core import policies
 from tailrace.rollout.core.batching import Batching, Delivery
-from tailrace.rollout.core.policies import choose
 from tailrace.rollout.core.records import EngineState, Group, Outcome, Prompt, Turn, Verdict
 from tailrace.rollout.engine import Specs
 
@@ -64,7 +64,7 @@ class Scheduler:
         self.engines = [EngineState(index, specs) for index, specs in enumerate(engines)]
         self.paused = False
         self.serving = len(self.engines)  # how many are up
-        self._policy = choose(policy)(self.engines)
+        self._policy = policies.choose(policy)(self.engines)
         self._changed: dict[Batching, None] = {}
         self._commands: list[Command] = []
 
@@ -98,6 +98,11 @@ class Scheduler:
     def ask(self, batching: Batching) -> None:
         """The user asks for the call's next batch."""
         batching.asked += 1
+        self._changed[batching] = None
+
+    def choose(self, batching: Batching, chosen: int, last: bool) -> None:
+        """The call's curriculum has chosen this many groups in all. After the `last`, it will choose no more."""
+        batching.chosen, batching.total = chosen, chosen if last else None
         self._changed[batching] = None
 
     def issue(self, batching: Batching, prompts: Sequence[Prompt]) -> None:

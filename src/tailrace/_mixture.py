@@ -1,0 +1,78 @@
+"""`Mixture`, which `Prompts.mix` makes and a rollout reads. It lives here since neither may import the other."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+from tailrace._checks import instance_of, real_number, some
+from tailrace.errors import InputError
+
+Rows = Sequence[Any]  # `Prompts`, or a sequence of dicts or of token lists
+
+
+class Mixture:
+    """Several named sets of prompts, which a stream draws from in proportion to their `weights`.
+
+    By index or iteration it is all their rows, one source after the other, each with its `source`.
+    """
+
+    def __init__(self, sources: Mapping[str, Rows], weights: Mapping[str, float] | None) -> None:
+        if not isinstance(sources, Mapping) or not sources:
+            raise InputError(f"mix takes a dict of one or more names and their prompts, not {sources!r:.60}")
+        for name, rows in sources.items():
+            instance_of("a source's name", name, str, "text")
+            if isinstance(rows, str | bytes | Mapping | Mixture) or not (
+                isinstance(rows, Sequence)
+                or hasattr(rows, "column_names")  # the latter is a `datasets.Dataset`
+            ):
+                raise InputError(
+                    f"source {name!r} must come from read_prompts or be a list of rows, not a {type(rows).__name__}"
+                )
+            if not len(rows):
+                raise InputError(f"source {name!r} has no prompts")
+        self.sources = dict(sources)
+        self.weights = _checked_weights(self.sources, weights)
+        self._names, self._starts = list(sources), [0, *accumulate(map(len, sources.values()))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        name, row = self.locate(range(len(self))[index])
+        return with_source(name, self.sources[name][row])
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (with_source(name, row) for name, rows in self.sources.items() for row in rows)
+
+    def __repr__(self) -> str:
+        return f"Mixture(rows={len(self)}, weights={self.weights})"
+
+    def locate(self, index: int) -> tuple[str, int]:
+        """The source of the row at `index`, and the row's index in that source."""
+        place = bisect_right(self._starts, index) - 1
+        return self._names[place], index - self._starts[place]
+
+
+def with_source(name: str, row: object) -> dict[str, Any]:
+    """A row with its `source`. A column of its own by that name, which many data sets have, moves aside."""
+    cells = dict(row) if isinstance(row, Mapping) else {"prompt_ids": row}
+    if "source" in cells:
+        aside = "prompt_source"
+        while aside in cells:
+            aside = f"prompt_{aside}"
+        cells[aside] = cells.pop("source")
+    return cells | {"source": name}
+
+
+def _checked_weights(sources: Mapping[str, Rows], weights: Mapping[str, float] | None) -> dict[str, float]:
+    if weights is None:
+        return {name: len(rows) for name, rows in sources.items()}
+    if not isinstance(weights, Mapping) or weights.keys() != sources.keys():
+        raise InputError(
+            f"weights must be a dict with a number for each of {some(list(sources))}, not {weights!r:.80}"
+        )
+    checked = {name: real_number(f"the weight of {name!r}", weights[name], 0) for name in sources}
+    if not any(checked.values()):
+        raise InputError("at least one weight must be above 0")
+    return checked
