@@ -9,7 +9,8 @@ PUBLIC = {
     tr: "Batch DeadlineError EngineError FormatError InputError Plan Prompts Ragged Rollout RolloutError "
     "Run Sampling TailraceError collectives engines plan read_prompts training "
     "WorkerError WorkerGroup register through_store "
-    "BatchMeta ExhaustedError Store StoreError Scorer rewards_differ Episode LimitError Limits agents Weights",
+    "BatchMeta ExhaustedError Store StoreError Scorer rewards_differ Episode LimitError Limits agents Weights "
+    "Curriculum",
     tr.agents: "environment tools",
     tr.collectives: "MicroBatches Rebalanced broadcast_batch gather_batch gather_lists gather_rows "
     "micro_batches rebalance scatter_batch scatter_stream",

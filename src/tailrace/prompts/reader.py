@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, Literal, overload
 
 from tailrace._checks import function, instance_of, one_of
+from tailrace._mixture import Mixture, Rows
 from tailrace._prompt_rows import Cell, ChatPrompt, Row
 from tailrace.errors import InputError
 from tailrace.prompts import formatting
@@ -37,6 +38,17 @@ class Prompts(Sequence[Row]):
     _rows: range
     _encoder: Encoder
     _skipped: set[int] = field(init=False, default_factory=set)
+
+    @staticmethod
+    def mix(sources: Mapping[str, Rows], weights: Mapping[str, float] | None = None) -> Mixture:
+        """Several sets of prompts as one, whose rows gain the column `source`.
+
+            prompts = tr.Prompts.mix({"math": math, "code": code}, weights={"math": 0.7, "code": 0.3})
+
+        A stream draws from them in proportion to `weights`, by default their sizes, and each goes through its
+        own epochs. It ends once every source has had the stream's `epochs`. `generate` takes each row once.
+        """
+        return Mixture(sources, weights)
 
     def __len__(self) -> int:
         return len(self._rows)

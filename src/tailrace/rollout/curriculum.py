@@ -104,7 +104,7 @@ class Selection:
             passed=batching.settled, chosen=[], next=batching.settled, usual=batching.size
         )
         self._settled, self._passed, self._next = batching.settled, saved.passed, saved.next
-        self._usual = saved.usual
+        self._usual = saved.usual if filters else batching.size
         self._chosen = deque(saved.chosen)  # the positions of the groups from number `_settled` on
         self._prompts: dict[int, Prompt] = {}  # by position, so that none is tokenized twice
         self._observed = -1  # the number of the latest group that the curriculum has seen
