@@ -3,12 +3,12 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import Any
 
 from tailrace._checks import instance_of, real_number, some
+from tailrace._prompt_rows import Row
 from tailrace.errors import InputError
 
-Rows = Sequence[Any]  # `Prompts`, or a sequence of dicts or of token lists
+Rows = Sequence[Row | Sequence[int]]  # `Prompts`, or a sequence of dicts or of token lists
 
 
 class Mixture:
@@ -38,11 +38,11 @@ class Mixture:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Row:
         name, row = self.locate(range(len(self))[index])
         return with_source(name, self.sources[name][row])
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[Row]:
         return (with_source(name, row) for name, rows in self.sources.items() for row in rows)
 
     def __repr__(self) -> str:
@@ -54,7 +54,7 @@ class Mixture:
         return self._names[place], index - self._starts[place]
 
 
-def with_source(name: str, row: object) -> dict[str, Any]:
+def with_source(name: str, row: object) -> Row:
     """A row with its `source`. A column of its own by that name, which many data sets have, moves aside."""
     cells = dict(row) if isinstance(row, Mapping) else {"prompt_ids": row}
     if "source" in cells:

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from tailrace.errors import InputError, LimitError
-from tailrace.rollout.assemble import Assembler, Samples
+from tailrace.rollout.assemble import Assembler, Returned, Samples
 from tailrace.rollout.chain import Chain, Completion, seed_of
 from tailrace.rollout.core.records import Outcome, Turn
 from tailrace.rollout.core.scheduler import Scheduler
@@ -205,9 +205,9 @@ class _Run:
             raise UserError(f"episode {self.episode.id}: {error}") from None
         samples, index = self._samples, self._index
         samples.episodes[index], outcome = self.transcript.finish()
-        if "reward" not in columns and self.transcript.spent:
-            samples.fallbacks[index] = self._agents.limits.reward
-        samples.returned[index] = columns
+        samples.returned[index] = Returned(
+            columns, self._agents.limits.reward if self.transcript.spent else None
+        )
         return replace(outcome, seconds=self._seconds())
 
     def _submit(self, ids: tuple[int, ...], sampling: Sampling, answer: Answer) -> None:

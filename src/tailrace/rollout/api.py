@@ -77,7 +77,7 @@ class Rollout(Control):
         first_group: int = 0,
         agent: Agent | None = None,
         limits: Limits | None = None,
-        tool_format: str | Mapping[str, Any] | None = None,
+        tool_format: str | Mapping[str, object] | None = None,
         endpoint: str | None = None,
     ) -> None:
         super().__init__(engines, policy=policy, patience=patience, peak_flops=peak_flops)
@@ -117,7 +117,7 @@ class Rollout(Control):
 
     def generate(
         self,
-        prompts: Any,
+        prompts: object,
         *,
         n: int | None = None,
         sampling: Sampling | RowSampling | None = None,
@@ -171,7 +171,7 @@ class Rollout(Control):
 
     def stream(
         self,
-        prompts: Any,
+        prompts: object,
         *,
         groups: int,
         epochs: int | None = 1,

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,10 +14,19 @@ from tailrace.errors import InputError
 from tailrace.rollout.chain import Chain, Completion, Tokenizer, seed_of
 from tailrace.rollout.core.records import Group, Turn
 from tailrace.rollout.engine import Sampling
-from tailrace.rollout.sources import Source
+from tailrace.rollout.sources import Column, Source
 from tailrace.rollout.state import Kind
 
+Columns = dict[str, Column]
+
 DECODED = "decoded"  # as `info["response"]`, it tells a run folder that `response` is not a prompt's column
+
+
+class Returned(NamedTuple):
+    """What an agent's episode has ended with."""
+
+    cells: Mapping[str, object]  # `reward` among them, if the agent gave one
+    unscored_reward: float | None = None  # `limits.reward` if it spent a limit, for where there is no `score`
 
 
 @dataclass(eq=False, slots=True)
@@ -28,9 +37,7 @@ class Samples:
     episodes: list[list[Chain]]  # the chains of each sample; a greedy baseline comes last
     completions: dict[Turn, Completion] = field(default_factory=dict)
     scores: Batch | None = None
-    # By sample: the columns that its agent returned, and its reward if it spent a limit and nothing scores it.
-    returned: dict[int, dict[str, object]] = field(default_factory=dict)
-    fallbacks: dict[int, float] = field(default_factory=dict)
+    returned: dict[int, Returned] = field(default_factory=dict)  # by sample
 
 
 class _Row(NamedTuple):
@@ -87,13 +94,13 @@ class Assembler:
     def unscored(self, samples: Samples, indices: range) -> Batch:
         """These samples' rows as `score` gets them, with what their agents returned besides rewards."""
         rows = _rows(samples, indices)
-        columns = returned_columns([samples.returned.get(row.sample, {}) for row in rows])
+        columns = returned_columns([samples.returned[row.sample].cells for row in rows if self.agents])
         columns.pop("reward", None)
         if self.baseline and indices.stop == self.n:
             columns = _baseline_columns(rows) | columns
         return self._batch(rows, columns)
 
-    def _batch(self, rows: Sequence[_Row], added: Mapping[str, Any]) -> Batch:
+    def _batch(self, rows: Sequence[_Row], added: Columns) -> Batch:
         numbers = [row.samples.group.number for row in rows]
         chains = [row.chain for row in rows]
         responses = _packed([chain.tokens for chain in chains], np.int64)
@@ -131,7 +138,7 @@ class Assembler:
         return Batch(columns, ids=ids, info=info)
 
 
-def beside(own: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, Any]:
+def beside(own: Columns, others: Columns) -> Columns:
     """Our columns, then a prompt's. One whose name is taken gets `prompt_` before it."""
     columns = dict(own)
     for name, column in others.items():
@@ -142,9 +149,9 @@ def beside(own: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, Any]:
     return columns
 
 
-def returned_columns(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def returned_columns(rows: Sequence[Mapping[str, object]]) -> Columns:
     """Cells by row, as columns: a tensor where every row has a number, and else None where a row has nothing."""
-    columns: dict[str, Any] = {}
+    columns: Columns = {}
     for name in dict.fromkeys(name for row in rows for name in row):
         cells = [cell.item() if isinstance(cell := row.get(name), np.generic) else cell for row in rows]
         numbers = all(
@@ -154,7 +161,7 @@ def returned_columns(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return columns
 
 
-def _baseline_columns(rows: Sequence[_Row]) -> dict[str, Any]:
+def _baseline_columns(rows: Sequence[_Row]) -> Columns:
     baselines = [row.samples.episodes[-1][-1] for row in rows]
     return {
         "baseline_ids": _packed([chain.tokens for chain in baselines], np.int64),
@@ -166,11 +173,11 @@ def _rows(samples: Samples, indices: range) -> list[_Row]:
     return [_Row(samples, index, *pair) for index in indices for pair in enumerate(samples.episodes[index])]
 
 
-def _packed(rows: Sequence["array[Any]"], dtype: type[np.generic]) -> Ragged:
+def _packed(rows: Sequence["array[int] | array[float]"], dtype: type[np.generic]) -> Ragged:
     return Ragged.from_lengths(_joined(rows, dtype), np.array([len(row) for row in rows], np.int64))
 
 
-def _joined(rows: Sequence["array[Any]"], dtype: type[np.generic]) -> torch.Tensor:
+def _joined(rows: Sequence["array[int] | array[float]"], dtype: type[np.generic]) -> torch.Tensor:
     return torch.from_numpy(np.frombuffer(bytearray().join(rows), dtype))
 
 
@@ -178,11 +185,11 @@ def _integers(values: list[int]) -> torch.Tensor:
     return torch.from_numpy(np.array(values, np.int64))  # several times quicker than `torch.tensor`
 
 
-def _merged(scores: Sequence[Batch]) -> dict[str, Any]:
+def _merged(scores: Sequence[Batch]) -> Columns:
     """The columns of several groups. Those that disagree in kind, or that some lack, become cells."""
-    columns: dict[str, Any] = {}
+    columns: Columns = {}
     for name in dict.fromkeys(name for group in scores for name in group.columns):
-        parts: list[Any] = [group[name] if name in group else [None] * len(group) for group in scores]
+        parts: list[Column] = [group[name] if name in group else [None] * len(group) for group in scores]
         if all(isinstance(part, torch.Tensor) and part.shape[1:] == parts[0].shape[1:] for part in parts):
             columns[name] = torch.cat(parts)  # which promotes dtypes
         elif all(isinstance(part, Ragged) for part in parts):

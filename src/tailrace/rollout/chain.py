@@ -23,7 +23,9 @@ def seed_of(key: str) -> int:
     return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest()) >> 1
 
 
-def checked_tokens(name: str, given: Any, vocabulary: int | None, *, empty: bool = False) -> tuple[int, ...]:
+def checked_tokens(
+    name: str, given: object, vocabulary: int | None, *, empty: bool = False
+) -> tuple[int, ...]:
     try:
         tokens = np.asarray(given.cpu() if hasattr(given, "cpu") else given)
     except ValueError:

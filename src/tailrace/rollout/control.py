@@ -120,9 +120,9 @@ class Control:
 
     def check_drift(
         self,
-        prompt_ids: Any,
-        response_ids: Any,
-        logprobs: Any,
+        prompt_ids: object,
+        response_ids: object,
+        logprobs: object,
         *,
         tolerance: float = 0.05,
         timeout: float | None = None,
@@ -165,7 +165,7 @@ class Control:
         loop, runtime = self._start()
         return loop.call(runtime.progress)
 
-    def _end_block(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def _end_block(self, work: Callable[[], Coroutine[object, None, None]]) -> None:
         """Ctrl-C ends only the wait for `work`, which must finish for the engines to serve again."""
         self._pauser = None
         assert self._started is not None

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from tailrace._checks import describe, real_number, whole_number
+from tailrace._prompt_rows import Row
 from tailrace.batch import Batch
 from tailrace.errors import InputError, RolloutError
 from tailrace.rollout.assemble import Assembler, Samples, beside
@@ -58,7 +59,7 @@ class Curriculum:
         else:
             self._solved_in.pop(index, None)
 
-    def wants(self, row: Mapping[str, Any]) -> bool:
+    def wants(self, row: Row) -> bool:
         """Whether to sample this prompt now. One that is passed over comes up again in the next epoch."""
         return bool(row["epoch"] > self._solved_in.get(row["prompt_index"], -math.inf) + self._rest)
 

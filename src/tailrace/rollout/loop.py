@@ -18,7 +18,7 @@ FORKED = "a rollout cannot be used in a forked process: make one there, or call 
 class _Wait(Generic[T]):
     """A caller's wait. It blocks on a bare lock, which Ctrl-C, unlike a `Condition`, cannot leave held."""
 
-    def __init__(self, work: Coroutine[Any, Any, T]) -> None:
+    def __init__(self, work: Coroutine[object, None, T]) -> None:
         self.work, self.nested = work, in_user_code()
         self.task: asyncio.Task[T] | None = None
         self.done = threading.Lock()
@@ -40,7 +40,7 @@ class Loop:
         return os.getpid() != self._pid
 
     def run(
-        self, work: Coroutine[Any, Any, T], timeout: float | None = None, waited: Callable[[], str] = str
+        self, work: Coroutine[object, None, T], timeout: float | None = None, waited: Callable[[], str] = str
     ) -> T:
         """Wait for `work`. A deadline or Ctrl-C cancels it. `waited` says what a deadline was missed for."""
         wait = _Wait(work)
@@ -72,7 +72,7 @@ class Loop:
         if not self.forked:
             post(self._loop, function)
 
-    def close(self, last: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def close(self, last: Callable[[], Coroutine[object, None, None]]) -> None:
         """Do a last piece of work, then end the thread."""
 
         def finish() -> None:

@@ -2,24 +2,24 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 from tailrace._mixture import Mixture, with_source
+from tailrace._prompt_rows import ChatPrompt, Row
 from tailrace.errors import InputError
-from tailrace.rollout.chain import Tokenizer
 from tailrace.rollout.core.records import Prompt
 from tailrace.rollout.sources import Source
 
 
 def open_source(prompts: object, *, context: int | None, vocabulary: int | None) -> Source:
-    kind = MixedSource if isinstance(prompts, Mixture) else Source
-    return kind(prompts, context=context, vocabulary=vocabulary)
+    if isinstance(prompts, Mixture):
+        return MixedSource(prompts, context=context, vocabulary=vocabulary)
+    return Source(prompts, context=context, vocabulary=vocabulary)
 
 
 class MixedSource(Source):
-    def __init__(self, prompts: Any, *, context: int | None, vocabulary: int | None) -> None:
+    def __init__(self, prompts: Mixture, *, context: int | None, vocabulary: int | None) -> None:
         super().__init__(prompts, context=context, vocabulary=vocabulary)
-        self.mixture: Mixture = prompts
+        self.mixture = prompts
         self._sources = {
             name: Source(rows, context=context, vocabulary=vocabulary)
             for name, rows in self.mixture.sources.items()
@@ -48,14 +48,14 @@ class MixedSource(Source):
             raise InputError(f"source {name!r}: {error}") from None
         return replace(prompt, row=row, cells=self._blank | with_source(name, prompt.cells))
 
-    def messages(self, prompt: Prompt, tokenizer: Tokenizer | None) -> list[dict[str, Any]]:
+    def chat(self, prompt: Prompt) -> ChatPrompt | None:
         name, own = self.mixture.locate(prompt.row)
-        return self._sources[name].messages(replace(prompt, row=own), tokenizer)
+        return self._sources[name].chat(replace(prompt, row=own))
 
     @cached_property
-    def _blank(self) -> dict[str, Any]:
+    def _blank(self) -> Row:
         """None for each column of any source, so that a batch has the same columns whichever sources it holds."""
-        columns: dict[str, Any] = {}
+        columns: Row = {}
         for name, source in self._sources.items():
             for row in range(min(len(source), 16)):
                 try:

@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from threading import TIMEOUT_MAX
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tailrace._checks import function, instance_of, real_number
+from tailrace._prompt_rows import Row
 from tailrace.errors import InputError
 from tailrace.rollout.agent import Agent, Agents
 from tailrace.rollout.chain import Tokenizer
@@ -19,7 +20,7 @@ from tailrace.rollout.pool import Pool
 from tailrace.rollout.sources import Source
 from tailrace.rollout.transcript import Limits
 
-RowSampling = Callable[[dict[str, Any]], Sampling | None]
+RowSampling = Callable[[Row], Sampling | None]
 
 
 class Samplings(NamedTuple):
@@ -31,7 +32,7 @@ def checked_agents(
     agent: Agent | None,
     limits: Limits | None,
     tokenizer: Tokenizer | None,
-    tool_format: str | Mapping[str, Any] | None,
+    tool_format: str | Mapping[str, object] | None,
     endpoint: str | None,
 ) -> Agents | None:
     if agent is None:

@@ -8,22 +8,25 @@ import weakref
 from collections import Counter
 from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence, Sized
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import torch
 
+from tailrace._prompt_rows import Row
 from tailrace.batch import Batch, Ragged
 from tailrace.errors import InputError
-from tailrace.rollout.assemble import Assembler, Samples, returned_columns
+from tailrace.rollout.assemble import Assembler, Columns, Samples, returned_columns
 from tailrace.rollout.coroutines import Coroutines, LoopLost
 from tailrace.rollout.scorer import Scorer, pool_of, samples_of
 from tailrace.rollout.sources import pick
 from tailrace.rollout.threads import Gate, UserError, Worker
 from tailrace.rollout.virtual import Clock, Owner
 
-GroupFunction = Callable[[Batch], Any]
+GroupFunction = Callable[[Batch], object]
 # What a group's thread cannot do itself: await a coroutine, or have a Scorer score these samples.
-_Pending = Awaitable[Any] | list[dict[str, Any]]
+_Pending = Awaitable[object] | list[Row]
+T = TypeVar("T")
+_Steps = Generator[_Pending, object, T]  # is sent what each thing that it yields has given
 
 
 def rewards_differ(group: Batch) -> bool:
@@ -99,7 +102,8 @@ class Scoring:
 
     async def kept(self, samples: Samples, rank: int) -> bool:
         """Score a group, and say whether it passes `keep`. Raises `UserError` if it fails."""
-        steps, answer = self._steps(samples), None
+        steps = self._steps(samples)
+        answer: object = None
         while True:
             pending = await self._worker.call(partial(self._advance, steps, answer), rank)
             if isinstance(pending, bool):
@@ -115,7 +119,7 @@ class Scoring:
                 steps, answer = self._steps(samples), None
             self._count(seconds=time.perf_counter() - began)
 
-    async def _in_processes(self, rows: list[dict[str, Any]], rank: int) -> dict[str, torch.Tensor]:
+    async def _in_processes(self, rows: list[Row], rank: int) -> dict[str, torch.Tensor]:
         assert isinstance(self._score, Scorer)
         future = asyncio.wrap_future(pool_of(self._score).submit(rows, rank))
         self.user.clock.hold(future, self.owner)
@@ -130,13 +134,13 @@ class Scoring:
 
     # The rest runs on the call's thread. It is a generator so that plain functions take one trip there in all.
 
-    def _advance(self, steps: Generator[_Pending, Any, bool], answer: object) -> _Pending | bool:
+    def _advance(self, steps: _Steps[bool], answer: object) -> _Pending | bool:
         try:
             return steps.send(answer)
         except StopIteration as end:
             return bool(end.value)
 
-    def _steps(self, samples: Samples) -> Generator[_Pending, Any, bool]:
+    def _steps(self, samples: Samples) -> _Steps[bool]:
         assembler = self._assembler
         rows = assembler.unscored(samples, range(assembler.n))
         if self._score is not None or assembler.agents:
@@ -160,37 +164,39 @@ class Scoring:
             raise InputError(f"keep must return one truth value for the group, not {answer!r:.80}")
         return bool(answer)
 
-    def _scored(self, samples: Samples, rows: Batch) -> Generator[_Pending, Any, dict[str, Any]]:
-        """The rows' new columns. An episode's reward is its agent's, else the score of its last row."""
+    def _scored(self, samples: Samples, rows: Batch) -> _Steps[Columns]:
+        """The rows' new columns. An episode's reward is its agent's, else its `score`, else `limits.reward`."""
         if not self._assembler.agents:
             assert self._score is not None
             return _columns((yield from self._apply(self._score, rows)), rows)
-        indices = (rows["sample"] - self._assembler.numbering.first_sample).tolist()
-        last = {index: row for row, index in enumerate(indices)}
-        cells = [dict(samples.returned[index]) for index in indices]
-        scored: dict[str, Any] = {}
-        if self._score is None:
-            rewards = [samples.fallbacks.get(index) for index in indices]
-        elif any("reward" not in row for row in cells):
-            ends = rows.take(list(last.values()))
-            given = yield from self._apply(self._score, ends if isinstance(self._score, Scorer) else rows)
-            if _height(given) == len(ends) < len(rows):  # a value for each episode
-                places = [list(last).index(index) for index in indices]
-                scored = {name: pick(column, places) for name, column in _columns(given, ends).items()}
-            else:
-                scored = _columns(given, rows)
-            given_rewards = (
-                scored.pop("reward").tolist() if isinstance(scored.get("reward"), torch.Tensor) else None
-            )
-            rewards = [given_rewards[last[index]] if given_rewards else None for index in indices]
-        else:
-            rewards = [None] * len(rows)
-        for row, reward in zip(cells, rewards, strict=True):
-            if reward is not None:
-                row.setdefault("reward", float(reward))
+        episodes = (rows["sample"] - self._assembler.numbering.first_sample).tolist()
+        returned = [samples.returned[episode] for episode in episodes]
+        scored: Columns = {}
+        rewards = [one.unscored_reward if self._score is None else None for one in returned]
+        if self._score is not None and any("reward" not in one.cells for one in returned):
+            last_rows = {episode: row for row, episode in enumerate(episodes)}
+            scored = yield from self._scored_episodes(self._score, rows, episodes, last_rows)
+            if isinstance(scored.get("reward"), torch.Tensor):
+                by_row = scored.pop("reward").tolist()
+                rewards = [by_row[last_rows[episode]] for episode in episodes]
+        cells = [
+            one.cells if reward is None or "reward" in one.cells else {**one.cells, "reward": float(reward)}
+            for one, reward in zip(returned, rewards, strict=True)
+        ]
         return returned_columns(cells) | scored
 
-    def _apply(self, function: GroupFunction, rows: Batch) -> Generator[_Pending, Any, Any]:
+    def _scored_episodes(
+        self, score: GroupFunction, rows: Batch, episodes: list[int], last_rows: dict[int, int]
+    ) -> _Steps[Columns]:
+        """A `Scorer` gets each episode's last row. A function gets all, and may answer by row or by episode."""
+        ends = rows.take(list(last_rows.values()))
+        given = yield from self._apply(score, ends if isinstance(score, Scorer) else rows)
+        if _height(given) == len(ends) < len(rows):
+            places = [list(last_rows).index(episode) for episode in episodes]
+            return {name: pick(column, places) for name, column in _columns(given, ends).items()}
+        return _columns(given, rows)
+
+    def _apply(self, function: GroupFunction, rows: Batch) -> _Steps[object]:
         if function is self._score and isinstance(function, Scorer):
             return (yield samples_of(rows))
         with self.user.gate.entered(self.owner):
@@ -203,7 +209,7 @@ class Scoring:
         return (yield outcome) if inspect.isawaitable(outcome) else outcome
 
 
-def _columns(given: Any, rows: Batch) -> dict[str, Any]:
+def _columns(given: object, rows: Batch) -> Columns:
     """What a `score` returned, as columns in the order of `rows`."""
     if isinstance(given, Batch):
         if not given.ids.anonymous or set(given.ids) == set(rows.ids):
@@ -224,13 +230,13 @@ def _columns(given: Any, rows: Batch) -> dict[str, Any]:
     return dict(Batch(given, ids=rows.ids).items())
 
 
-def _height(given: Any) -> int | None:
+def _height(given: object) -> int | None:
     """How many rows a `score` returned."""
     column = next(iter(given.values()), None) if isinstance(given, Mapping) else given
     return len(column) if isinstance(column, Sized) and getattr(column, "ndim", None) != 0 else None
 
 
-def _rewards(given: Any, count: int) -> torch.Tensor:
+def _rewards(given: object, count: int) -> torch.Tensor:
     try:
         rewards = torch.as_tensor(given, dtype=torch.float32).detach().cpu()
     except (TypeError, ValueError, RuntimeError):

@@ -12,11 +12,13 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from tailrace._prompt_rows import ChatPrompt, PromptRows
+from tailrace._prompt_rows import Cell, ChatPrompt, PromptRows, Row
 from tailrace.batch import Batch, Ragged
 from tailrace.errors import InputError, RolloutError
 from tailrace.rollout.chain import Tokenizer, checked_tokens
 from tailrace.rollout.core.records import Prompt
+
+Column = Any  # a tensor, a `Ragged` or a list of cells
 
 _TEXT_COLUMNS = ("messages", "prompt", "question")
 _ATOMS = (str, int, float, bytes, type(None))
@@ -72,7 +74,7 @@ class Source:
             return str(own)
         digest = hashlib.blake2b(digest_size=16)
         for cells in self._rows:
-            tokens: Any = cells.get("prompt_ids") if isinstance(cells, Mapping) else cells
+            tokens: Cell = cells.get("prompt_ids") if isinstance(cells, Mapping) else cells
             tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
             digest.update(json.dumps(tokens, default=int).encode())
         return digest.hexdigest()
@@ -101,7 +103,7 @@ class Source:
         others = {name: cell for name, cell in cells.items() if name != "prompt_ids"}
         return Prompt(row, hash(tokens), tokens, others)
 
-    def columns(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
+    def columns(self, prompts: Sequence[Prompt]) -> Row:
         """The other columns of these prompts, with None where a prompt lacks one. Each row has its own copy."""
         if self._batch is None:
             names = dict.fromkeys(name for prompt in prompts for name in prompt.cells)
@@ -109,7 +111,7 @@ class Source:
         rows = [prompt.row for prompt in prompts]
         return {name: pick(self._batch[name], rows) for name in self._batch.columns if name != "prompt_ids"}
 
-    def row(self, prompt: Prompt) -> dict[str, Any]:
+    def row(self, prompt: Prompt) -> Row:
         """An agent's own copy of a prompt's columns."""
         cells = {name: column[0] for name, column in self.columns([prompt]).items()}
         return {"prompt_ids": list(prompt.tokens), **cells}
@@ -118,7 +120,7 @@ class Source:
         """What the chat template was given for a prompt, if it came from `read_prompts` as text or messages."""
         return None if self._read is None else self._read.__tailrace_chat__(prompt.row)
 
-    def messages(self, prompt: Prompt, tokenizer: Tokenizer | None) -> list[dict[str, Any]]:
+    def messages(self, prompt: Prompt, tokenizer: Tokenizer | None) -> list[Row]:
         """A prompt as chat messages, from its text, or else from tokens that no template has touched."""
         if chat := self.chat(prompt):
             return chat.messages
@@ -136,7 +138,7 @@ class Source:
             )
         return [{"role": "user", "content": given}]
 
-    def _tokens(self, row: int, given: Any) -> tuple[int, ...]:
+    def _tokens(self, row: int, given: object) -> tuple[int, ...]:
         tokens = checked_tokens(f"prompt {row}", given, self.vocabulary)
         if self.context is not None and len(tokens) >= self.context:
             raise InputError(
@@ -145,7 +147,7 @@ class Source:
         return tokens
 
 
-def pick(column: Any, rows: list[int]) -> Any:
+def pick(column: Column, rows: list[int]) -> Column:
     """Rows of any kind of column. They may repeat."""
     if isinstance(column, Ragged):
         return column.take(rows)
@@ -163,7 +165,7 @@ def _copy(cell: object) -> object:
         return list(map(_copy, cell)) if type(cell) is list else cell
 
 
-def _plain(cell: Any) -> object:
+def _plain(cell: Cell) -> object:
     """A cell in a form whose text is the same in every process. Of an opaque object, only its type counts."""
     cell = cell.tolist() if hasattr(cell, "tolist") else cell
     if dataclasses.is_dataclass(cell):

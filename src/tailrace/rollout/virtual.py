@@ -5,9 +5,12 @@ import math
 import selectors
 import time
 from collections.abc import Callable
+from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar, TypeVarTuple
 
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 Events = list[tuple[selectors.SelectorKey, int]]
 
 
@@ -33,7 +36,7 @@ class Clock:
         self.outside: dict[object, Owner] = {}
         self.engines_busy: Callable[[], bool] = bool
 
-    def hold(self, future: "asyncio.Future[Any]", owner: Owner) -> None:
+    def hold(self, future: "asyncio.Future[T]", owner: Owner) -> None:
         """Let no virtual time pass until the future is done."""
         if self.virtual:
             self.holds[future] = owner
@@ -77,7 +80,9 @@ class EnginesLoop(asyncio.SelectorEventLoop):
     def time(self) -> float:
         return self._rollout_clock.now if self._rollout_clock.virtual else time.monotonic()
 
-    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> "asyncio.Future[Any]":  # type: ignore[override]
+    def run_in_executor(
+        self, executor: Executor | None, func: Callable[[*Ts], T], *args: *Ts
+    ) -> "asyncio.Future[T]":
         future = super().run_in_executor(executor, func, *args)
         self._rollout_clock.hold(future, Owner())
         return future
