@@ -30,6 +30,8 @@ class Child:
     def __init__(self, module: str, death_signal: int = signal.SIGKILL) -> None:
         self._death_signal = int(death_signal)
         self.socket, theirs = socket.socketpair()
+        for end in self.socket, theirs:  # after `socket.setdefaulttimeout`, a read would not wait
+            end.setblocking(True)
         self.ended: Future[str] = Future()  # how it ended, and its last output
         self.ended.set_running_or_notify_cancel()  # so that one waiter cannot cancel it for all
         started: Future[subprocess.Popen[bytes]] = Future()

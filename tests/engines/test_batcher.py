@@ -175,7 +175,7 @@ class Oracle(Drafter):
     def propose(self, texts, limits, context):
         drafts = []
         for text, limit in zip(texts, limits, strict=True):
-            at = max((response.find(text.letters[-8:]), response) for response in self.responses)
+            at = max((response.find(text.chars[-8:]), response) for response in self.responses)
             right = [ord(letter) for letter in at[1][at[0] + 8 :][: min(limit, 5)]]
             drafts.append([token if self.random.random() < 0.8 else 3 for token in right])
         return drafts

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -89,3 +90,16 @@ def test_the_child_outlives_the_thread_that_made_it_and_its_end_is_described(tmp
     assert ending.endswith("ValueError: last  words")
     assert len(ending) < 3000
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_default_timeout_does_not_reach_the_socket(tmp_path, monkeypatch):
+    code = "import os\ndef main(parent):\n    parent.send(b'%d' % os.get_blocking(parent.fileno()))"
+    (tmp_path / "blocking.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    socket.setdefaulttimeout(0.001)
+    try:
+        child = Child("blocking")
+    finally:
+        socket.setdefaulttimeout(None)
+    with child.socket:
+        assert child.socket.recv(1) == b"1"

@@ -158,6 +158,30 @@ def test_an_unknown_model_is_one_line(run, tmp_path):
     assert psutil.Process().children() == children
 
 
+@pytest.mark.slow
+def test_commands_that_come_during_the_start_wait_for_it(run, tiny_model):
+    async def scenario():
+        starting = asyncio.ensure_future(engine.start())
+        await asyncio.sleep(0)
+        await engine.cancel("unknown")
+        _, (tokens, _) = await asyncio.gather(starting, collect(engine.generate(request("early"))))
+        return tokens
+
+    engine = Local(tiny_model, threads=1)
+    try:
+        assert len(run(scenario())) == 8
+    finally:
+        run(engine.close())
+
+
+def test_what_no_message_can_hold_is_refused(run, engine, tiny_model):
+    with pytest.raises(InputError, match="cannot be sent"):
+        run(Local(tiny_model, max_tokens=2**64).start())
+    with pytest.raises(InputError, match="cannot be sent"):
+        run(engine.load_weights("not UTF-8: \udcff"))
+    assert run(collect(engine.generate(request("unharmed"))))[1] == "length"
+
+
 def test_a_cancelled_start_leaves_no_process(run, tiny_model):
     async def scenario():
         engine = Local(tiny_model)

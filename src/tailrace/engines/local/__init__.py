@@ -1,4 +1,4 @@
-"""The embedded engine: a transformers model that batches continuously in a child process.
+"""The local engine: a transformers model that batches continuously in a child process.
 
 A sample's tokens depend on its seed alone: not on its batch, the cache or drafts. Read in this order:
 

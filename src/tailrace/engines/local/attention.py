@@ -11,8 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from tailrace.engines.local.cache import PAGE, pages_for
 
 _SHORT_SPAN = PAGE  # spans of up to this many tokens attend together, and longer ones each alone
-_GATHER_BYTES = {"cpu": 2 << 20}  # of one layer's keys at a time, so that they stay in the processor's cache
-_GATHER_BYTES_ELSEWHERE = 256 << 20
+_CPU_GATHER, _GPU_GATHER = 2 << 20, 256 << 20  # bytes of keys at a time; on a CPU they must stay in its cache
 _FREE_PADDING = 8  # pages that are cheaper to pad with than one more call is
 
 
@@ -65,32 +64,33 @@ class Pages:
 
 
 class PlainStep:
+    """A `Step` for spans of any length, on any device."""
+
     def __init__(self, pages: Pages, spans: Sequence[Span]) -> None:
         self._pages = pages
         example = pages.keys[0]
         places: dict[int, int] = {}  # where each span begins among the step's tokens
         tokens: list[int] = []
         positions: list[int] = []
-        homes: list[int] = []
-        budget = _GATHER_BYTES.get(example.device.type, _GATHER_BYTES_ELSEWHERE) // example[0].nbytes
+        page_numbers: list[int] = []
+        budget = (_CPU_GATHER if example.is_cpu else _GPU_GATHER) // example[0].nbytes
         self._blocks = []
-        for indices in _alike(spans, budget):
+        for indices in _blocks_of(spans, budget):
             self._blocks.append(_Block([spans[index] for index in indices], len(tokens), example))
             for index in indices:
                 span, places[index] = spans[index], len(tokens)
                 tokens += span.tokens
                 positions += range(span.start, span.end)
-                homes += [span.pages[position // PAGE] for position in range(span.start, span.end)]
+                page_numbers += [span.pages[position // PAGE] for position in range(span.start, span.end)]
         wanted = [
             places[index] + offset
             for index, span in enumerate(spans)
             for offset in range(len(span.tokens) - span.logits, len(span.tokens))
         ]
-        packed = torch.tensor(tokens + positions + homes + wanted, device=example.device)
-        self.tokens, self.positions, home, self.wanted = torch.split(
-            packed, [len(tokens)] * 3 + [len(wanted)]
-        )
-        self._slots = home, self.positions % PAGE
+        packed = torch.tensor(tokens + positions + page_numbers + wanted, device=example.device)
+        sizes = [len(tokens)] * 3 + [len(wanted)]
+        self.tokens, self.positions, own_pages, self.wanted = torch.split(packed, sizes)
+        self._slots = own_pages, self.positions % PAGE
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
@@ -103,7 +103,7 @@ class PlainStep:
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _alike(spans: Sequence[Span], budget: int) -> list[list[int]]:
+def _blocks_of(spans: Sequence[Span], budget: int) -> list[list[int]]:
     """The spans' indices, in blocks that need little padding and gather at most `budget` pages."""
     blocks = [[index] for index, span in enumerate(spans) if len(span.tokens) > _SHORT_SPAN]
     short = [index for index, span in enumerate(spans) if len(span.tokens) <= _SHORT_SPAN]
@@ -137,9 +137,7 @@ class _Block:
         self._pad = self._unpad = None
         if min(counts) < self._depth:
             pad = [sum(counts[:row]) + offset for row in range(self._rows) for offset in offsets[row]]
-            unpad = [
-                row * self._depth + offset for row, count in enumerate(counts) for offset in range(count)
-            ]
+            unpad = [row * self._depth + at for row, count in enumerate(counts) for at in range(count)]
             self._pad, self._unpad = torch.tensor(pad, device=device), torch.tensor(unpad, device=device)
         self._masks: dict[tuple[int | None, int], Tensor] = {}
 
@@ -164,11 +162,8 @@ class _Block:
         # The query heads that share a key head pose as more queries of it, so that each key is read once.
         query = query.view(rows, depth, heads, group, -1).transpose(1, 2).flatten(2, 3)
         output = scaled_dot_product_attention(query, key, value, self._mask(window, group), scale=scale)
-        output = (
-            torch.unflatten(output, 2, (depth, group))
-            .transpose(1, 2)
-            .reshape(rows * depth, heads * group, -1)
-        )
+        output = torch.unflatten(output, 2, (depth, group)).transpose(1, 2)
+        output = output.reshape(rows * depth, heads * group, -1)
         return output if self._unpad is None else output.index_select(0, self._unpad)
 
     def _mask(self, window: int | None, repeats: int) -> Tensor:

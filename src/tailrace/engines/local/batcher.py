@@ -20,13 +20,13 @@ from tailrace.errors import InputError
 from tailrace.rollout.engine import Request, Result
 from tailrace.weights import Weights
 
-# The most prompt tokens that one step reads.
-_CHUNK = {"cpu": 512}
-_CHUNK_ELSEWHERE = 2048
+_CPU_CHUNK, _GPU_CHUNK = 512, 2048  # the most prompt tokens that one step reads
 
 
 @dataclass(eq=False)
 class _Job:
+    """A request, with its place in the cache and its text for drafts."""
+
     request: Request
     row: Row
     text: Text
@@ -42,7 +42,7 @@ class _Job:
 class Batcher:
     def __init__(self, runner: Runner, drafter: Drafter) -> None:
         self._runner, self._drafter = runner, drafter
-        self._chunk = _CHUNK.get(runner.model.device.type, _CHUNK_ELSEWHERE)
+        self._chunk = _CPU_CHUNK if runner.model.device.type == "cpu" else _GPU_CHUNK
         self._cache = Cache(runner.pages.count - 1)
         self._waiting: deque[_Job] = deque()
         self._running: list[_Job] = []  # oldest first
@@ -54,13 +54,10 @@ class Batcher:
 
     def add(self, request: Request) -> None:
         tokens, model = self._checked(request.tokens), self._runner.model
-        limit = len(tokens) + request.budget
-        if model.context is not None:
-            if len(tokens) >= model.context:
-                raise InputError(
-                    f"a prompt of {len(tokens)} tokens leaves no room in a context of {model.context}"
-                )
-            limit = min(limit, model.context)
+        context = model.context or math.inf
+        if len(tokens) >= context:
+            raise InputError(f"a prompt of {len(tokens)} tokens leaves no room in a context of {context}")
+        limit = int(min(len(tokens) + request.budget, context))
         if limit > self._runner.max_tokens:
             raise InputError(
                 f"a prompt of {len(tokens)} tokens and {limit - len(tokens)} new ones "
@@ -112,8 +109,7 @@ class Batcher:
         return self._runner.logprobs(self._checked(tokens))
 
     def step(self) -> list[Progress | Failed]:
-        spans = {} if self._asleep else self._schedule()
-        if not spans:
+        if self._asleep or not (spans := self._schedule()):
             return []
         logits = self._runner.forward(list(spans.values()), self._cache.take_fresh())
         places = [
@@ -134,9 +130,7 @@ class Batcher:
                 replies.append(self._record(job, span, drawn))
             else:
                 job.row.cached = span.end
-        if broken:
-            replies += self._isolate(broken)
-        return replies
+        return [*replies, *self._isolate(broken)] if broken else replies
 
     def _checked(self, tokens: Sequence[int]) -> list[int]:
         if not tokens:
@@ -160,9 +154,8 @@ class Batcher:
         for job in self._in_turn():
             row = job.row
             end = len(row.tokens) if job.decoding else min(len(row.tokens), row.cached + chunk)
-            spans[job] = Span(
-                row.tokens[row.cached : end], row.cached, row.pages, int(end == len(row.tokens))
-            )
+            wants_logits = end == len(row.tokens)
+            spans[job] = Span(row.tokens[row.cached : end], row.cached, row.pages, int(wants_logits))
             self._cache.publish(row, end)
             if not job.decoding:
                 job.prefilled += end - row.cached
@@ -196,10 +189,12 @@ class Batcher:
         }
 
     def _record(self, job: _Job, span: Span, drawn: list[tuple[int, float]]) -> Progress:
-        """Keep the drawn tokens up to the first that differs from the draft, that one included.
+        """Accept drafts: keep the drawn tokens up to the first that differs from the draft, that one included.
 
-        With the draft [a, b, c] and the draws [a, x, y, z], the sample gains a and x. Both were drawn from the
-        logits that they would have had without a draft, while y was drawn as if b came before it.
+        A sample ends in 5 and has the draft [6, 7, 8]. The step reads [5, 6, 7, 8] and draws a token after each,
+        say [6, 9, 2, 4]. The 6 was drawn after 5, and the 9 after 5, 6, just as without a draft: both are kept.
+        The 2 was drawn after a 7 that is wrong, so it and the 4 are dropped. The next step reads the 9 into the
+        place of the 7 in the cache.
         """
         draft = span.tokens[len(span.tokens) - span.logits + 1 :]
         row, finish, count = job.row, None, 0
@@ -223,20 +218,22 @@ class Batcher:
             self._release(job)
         return Progress(job.request.id, result)
 
-    def _isolate(self, broken: list[_Job]) -> Iterator[Failed]:
+    def _isolate(self, broken: list[_Job]) -> list[Failed]:
         """Run requests that met a NaN once more, on their own tokens alone, and fail those that meet it again.
 
         A NaN spreads to the earlier tokens of its span, so it may have come from a draft or a shared page.
         """
+        failed = []
         for job in reversed(broken):
             if job.isolated:
                 self._release(job)
                 reason = f"the model's logits are NaN or infinite after {len(job.row.tokens)} tokens"
-                yield Failed(job.request.id, reason, bad_input=False)
+                failed.append(Failed(job.request.id, reason, bad_input=False))
             else:
                 job.isolated = True
                 self._evict(job)
         self._cache.forget()
+        return failed
 
     def _evict(self, job: _Job) -> None:
         self._release(job)

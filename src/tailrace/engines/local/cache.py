@@ -121,10 +121,9 @@ class Cache:
         return fresh
 
     def audit(self, rows: Iterable[Row]) -> None:
-        """Check the books against all the rows that hold pages. The cost does not grow with the cache."""
-        assert Counter(page for row in rows for page in row.pages) == self._holders, (
-            "a page has a lost holder"
-        )
+        """Check the counts against all the rows that hold pages. The cost does not grow with the cache."""
+        held = Counter(page for row in rows for page in row.pages)
+        assert held == self._holders, "a page has a lost holder"
         assert self.room + len(self._holders) == self.size, "a page is lost, or counted twice"
         named = len(self._kept) + sum(page in self._digests for page in self._holders)
         assert len(self._pages) == len(self._digests) == named, "an empty page has a name"

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from tailrace._checks import whole_number
+from tailrace._checks import one_of, whole_number
 from tailrace._child import Child
 from tailrace.engines.local import messages
 from tailrace.errors import EngineError, InputError
@@ -23,16 +23,22 @@ if TYPE_CHECKING:
     import torch
 
 _DTYPES = ("bfloat16", "float16", "float32", "float64")
+_COMMAND = msgspec.msgpack.Decoder(messages.Command)
+_Replies = asyncio.Queue[messages.Reply]
 
 
 class Local(Engine):
     """A transformers causal model (a hub name or a folder) in a child process, batched continuously.
 
-    `dtype` defaults to float32 on a CPU and to the checkpoint's on a GPU. Without `device` and `threads`, the
-    engines of a pool take the GPUs in turn, or else share the cores. At most `max_sequences` requests run at
-    once, and the others wait in order. The cache holds `max_tokens`, by default a share of the device's memory.
-    `drafts` is the most tokens to guess ahead for a sample in one step; None guesses as far as it pays. Drafts
-    change no token.
+        with tr.Rollout([tr.engines.Local("Qwen/Qwen2.5-0.5B")], n=8) as rollout: ...
+
+    Args:
+        dtype: By default float32 on a CPU, and the checkpoint's on a GPU.
+        device, threads: By default the engines of a pool take the GPUs in turn, or else share the cores.
+        max_sequences: So many requests run at once, and the others wait in order.
+        max_tokens: What the cache holds. By default it takes a share of the device's memory.
+        drafts: The most tokens to guess ahead for a sample in one step, or None for as many as pay.
+            Drafts change no token.
     """
 
     def __init__(
@@ -48,12 +54,9 @@ class Local(Engine):
     ) -> None:
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
             raise InputError(f"model must be a hub name or a folder, not {model!r:.80}")
-        dtype_name = None if dtype is None else str(dtype).removeprefix("torch.")
-        if dtype_name not in (None, *_DTYPES):
-            raise InputError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
         self._options = messages.Start(
             model=str(os.fspath(model)),
-            dtype=dtype_name,
+            dtype=None if dtype is None else one_of("dtype", str(dtype).removeprefix("torch."), _DTYPES),
             device=None if device is None else str(device),
             threads=None if threads is None else whole_number("threads", threads, 1),
             max_sequences=whole_number("max_sequences", max_sequences, 1),
@@ -71,7 +74,6 @@ class Local(Engine):
         index, count = whole_number("index", index, 0), whole_number("count", count, 1)
         link = self._link = _Link(repr(self))
         try:
-            await link.connect()
             reply = await link.call(msgspec.structs.replace(self._options, index=index, count=count))
         except BaseException:
             if self._link is link:
@@ -123,9 +125,7 @@ class Local(Engine):
         await self._started().call(messages.Sleep(asleep=False))
 
     async def token_logprobs(self, tokens: Sequence[int]) -> Sequence[float]:
-        reply = await self._started().call(
-            messages.Score(list(_plain(Request(id="", tokens=tokens, budget=1)).tokens))
-        )
+        reply = await self._started().call(messages.Score(_token_ids(tokens)))
         assert isinstance(reply, messages.Done)
         return reply.logprobs
 
@@ -147,26 +147,22 @@ class Local(Engine):
         return self._link
 
 
-def _plain(request: Request) -> Request:
-    """The request in Python's own integers, and in the range that a message holds."""
+def _token_ids(tokens: Sequence[int]) -> list[int]:
     try:
-        tokens = [operator.index(token) for token in request.tokens]
+        return [operator.index(token) for token in tokens]
     except TypeError as error:
         raise InputError(f"token ids must be whole numbers: {error}") from None
-    plain = dataclasses.replace(
+
+
+def _plain(request: Request) -> Request:
+    """The request in Python's own integers, since numpy's do not encode."""
+    return dataclasses.replace(
         request,
-        tokens=tokens,
+        tokens=_token_ids(request.tokens),
         budget=whole_number("budget", request.budget, 1),
         seed=whole_number("seed", request.seed, 0),
         offset=whole_number("offset", request.offset, 0),
     )
-    try:
-        return msgspec.msgpack.decode(msgspec.msgpack.encode(plain), type=Request)
-    except (OverflowError, TypeError, msgspec.ValidationError) as error:
-        raise InputError(f"request {request.id!r} cannot be sent: {error}") from None
-
-
-_Replies = asyncio.Queue[messages.Reply]
 
 
 class _Link:
@@ -179,21 +175,23 @@ class _Link:
         except OSError as error:
             raise EngineError(f"{name} cannot start its process: {error}") from error
         self._open: dict[str, _Replies] = {}
-        self._outbox: list[messages.Command] = []
+        self._outbox: list[msgspec.Raw] = []
         self._calls = itertools.count()
         self._failure: str | None = None
-        self._listener: asyncio.Task[None] | None = None
-
-    async def connect(self) -> None:
-        reader, self._writer = await asyncio.open_unix_connection(sock=self._child.socket)
-        self._listener = asyncio.create_task(self._listen(reader))
+        self._writer: asyncio.StreamWriter | None = None
+        self._listener = asyncio.create_task(self._listen())
 
     def send(self, command: messages.Command) -> None:
+        if self._failure is not None:
+            return
+        try:  # here, where the sender can be told, and not in the child, which would die of it
+            _COMMAND.decode(data := msgspec.msgpack.encode(command))
+        except (OverflowError, TypeError, ValueError, msgspec.ValidationError) as error:
+            raise InputError(f"{self._name} cannot be sent {command!r:.200}: {error}") from None
         # What is sent in one turn of the loop travels together, and so joins the same step.
-        if self._failure is None:
-            if not self._outbox:
-                asyncio.get_running_loop().call_soon(self._flush)
-            self._outbox.append(command)
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outbox.append(msgspec.Raw(data))
 
     def check(self) -> None:
         if self._failure is not None:
@@ -227,22 +225,18 @@ class _Link:
         self._fail(f"{self._name} was closed")
         self._child.kill()  # it holds nothing that needs saving
         await asyncio.wrap_future(self._child.ended)
-        if self._listener is None:
-            self._child.socket.close()
-        else:
-            await self._listener
+        await self._listener
 
     def _flush(self) -> None:
-        commands, self._outbox = self._outbox, []
-        if self._failure is None:
-            try:
-                self._writer.write(messages.frame(commands))
-            except (TypeError, ValueError) as error:  # nobody awaits a callback, so the callers must be told
-                self._fail(f"{self._name} cannot be sent its commands: {error}")
+        if self._writer and self._outbox and self._failure is None:
+            self._writer.write(messages.frame(self._outbox))
+            self._outbox = []
 
-    async def _listen(self, reader: asyncio.StreamReader) -> None:
+    async def _listen(self) -> None:
         decoder = msgspec.msgpack.Decoder(list[messages.Reply])
         try:
+            reader, self._writer = await asyncio.open_unix_connection(sock=self._child.socket)
+            self._flush()
             while True:
                 (size,) = messages.HEADER.unpack(await reader.readexactly(messages.HEADER.size))
                 for reply in decoder.decode(await reader.readexactly(size)):
@@ -253,7 +247,8 @@ class _Link:
         finally:
             self._fail(f"{self._name} lost touch with its process")
             self._child.kill()
-            self._writer.transport.abort()
+            if self._writer:
+                self._writer.transport.abort()
 
     def _fail(self, reason: str) -> None:
         if self._failure is None:

@@ -33,9 +33,8 @@ def measure(runner: Runner) -> Timings:
     """Time some steps, with their sampling. They use page 0 alone, which takes as long as any other."""
     model = runner.model
     # A GPU needs far more work than a CPU before the work shows beside the cost of a step.
-    usual, prompt, long = (
-        ((1, 4, 8, 16, 32), 32, 512) if model.device.type == "cpu" else ((1, 16, 64, 256), 512, 8192)
-    )
+    on_cpu = model.device.type == "cpu"
+    usual, prompt, long = ((1, 4, 8, 16, 32), 32, 512) if on_cpu else ((1, 16, 64, 256), 512, 8192)
     prompt, long = (min(length, model.context or length, runner.max_tokens) for length in (prompt, long))
     counts = tuple(sorted({min(count, runner.most_decoded) for count in usual}))
 
@@ -58,8 +57,6 @@ def measure(runner: Runner) -> Timings:
     sequence = (times[-1] - times[0]) / (counts[-1] - 1)
     token = max(0.0, seconds([Span([0], long - 1, [0] * pages_for(long), 1)]) - times[0]) / long
     prefill = max(0.0, seconds([Span([0] * prompt, 0, [0] * pages_for(prompt), 1)]) - times[0]) / prompt
-    costs = Costs(
-        step=max(times[0] - sequence, times[0] / 2), sequence=sequence, token=token, prefill=prefill
-    )
+    step = max(times[0] - sequence, times[0] / 2)
     runner.pages.clear([0])
-    return Timings(counts, tuple(times), costs)
+    return Timings(counts, tuple(times), Costs(step=step, sequence=sequence, token=token, prefill=prefill))

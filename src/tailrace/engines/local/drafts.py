@@ -16,31 +16,31 @@ from dataclasses import dataclass, field
 MOST_DRAFTS = 8  # for one sample in one step, unless the user sets a number
 _LONGEST_MATCH = 12  # a longer match predicts no better
 _SIBLINGS = 16  # the texts kept for one prompt
-_KEPT_TOKENS = 1 << 22  # of prompts and responses together
-_MEMORY = 500  # roughly how many outcomes an acceptance rate reflects
+_MOST_TOKENS = 1 << 22  # of prompts and responses together
+_RATE_WINDOW = 500  # roughly how many outcomes an acceptance rate reflects
 
 
 @dataclass(eq=False)
 class Text:
     """A prompt, or a response with the end of its prompt before it."""
 
-    letters: str
+    chars: str
     siblings: Sequence["Text"] = ()  # where to search, besides itself
     prompt: "Text | None" = None
-    # The match: `source.letters[:at]` ends in the same `length` tokens as this text.
+    # The match: `source.chars[:at]` ends in the same `length` tokens as this text.
     source: "Text | None" = None
     at: int = 0
     length: int = 0
 
     def search(self) -> None:
         """Find the longest match that has a token after it, unless the last match still holds."""
-        if self.source is not None and self.at < len(self.source.letters):
+        if self.source is not None and self.at < len(self.source.chars):
             return
         self.source, self.length = None, 0
-        longest = min(_LONGEST_MATCH, len(self.letters))
+        longest = min(_LONGEST_MATCH, len(self.chars))
         for text in self, *(other for other in reversed(self.siblings) if other is not self), self.prompt:
             while text is not None and self.length < longest:
-                start = text.letters.rfind(self.letters[-self.length - 1 :], 0, -1)
+                start = text.chars.rfind(self.chars[-self.length - 1 :], 0, -1)
                 if start < 0:
                     break
                 self.length += 1
@@ -49,16 +49,16 @@ class Text:
     def continuation(self, count: int) -> list[int]:
         if self.source is None:
             return []
-        return [ord(letter) for letter in self.source.letters[self.at : self.at + count]]
+        return [ord(char) for char in self.source.chars[self.at : self.at + count]]
 
 
 @dataclass
-class _Family:
+class _PromptTexts:
     """The texts of one prompt."""
 
     prompt: Text
     responses: deque[Text] = field(default_factory=lambda: deque(maxlen=_SIBLINGS))
-    size: int = 0  # the prompt's tokens, and those of responses that have ended
+    size: int = 0  # in tokens
 
 
 class Drafter:
@@ -69,38 +69,42 @@ class Drafter:
 
     def __init__(self, drafts: int | None, seconds: Callable[[int, int], float]) -> None:
         self._drafts, self._seconds = drafts, seconds
-        self._families: OrderedDict[bytes, _Family] = OrderedDict()  # least recently used first
+        self._prompts: OrderedDict[bytes, _PromptTexts] = OrderedDict()  # least recently used first
         self._size = 0
         # By the length of the match: the chance that the token after it is right. These are first guesses.
         self._chances = [length / (length + 3) for length in range(_LONGEST_MATCH + 1)]
-        self._outcomes = [10] * (_LONGEST_MATCH + 1)
+        self._outcomes = [10] * (_LONGEST_MATCH + 1)  # how many each chance is the mean of
 
     def open(self, tokens: Sequence[int], offset: int, budget: int) -> Text:
         """The text of a request, whose last `offset` tokens are response."""
-        letters, split = "".join(map(chr, tokens)), max(len(tokens) - offset, 0)
+        chars, split = "".join(map(chr, tokens)), max(len(tokens) - offset, 0)
         key = hashlib.blake2b(array("q", tokens[:split]).tobytes(), digest_size=16).digest()
-        family = self._families.pop(key, None) or _Family(Text(letters[:split]))
-        self._families[key] = family
-        text = Text(letters[max(split - _LONGEST_MATCH, 0) :], family.responses, family.prompt)
-        family.responses.append(text)
-        # Counted at the most that it may grow to, so that nothing needs counting later.
-        size = split + len(family.responses) * (offset + budget)
-        self._size += size - family.size
-        family.size = size
-        while self._size > _KEPT_TOKENS and len(self._families) > 1:
-            self._size -= self._families.popitem(last=False)[1].size
+        texts = self._prompts.pop(key, None) or _PromptTexts(Text(chars[:split]))
+        self._prompts[key] = texts
+        text = Text(chars[max(split - _LONGEST_MATCH, 0) :], texts.responses, texts.prompt)
+        if (
+            len(texts.responses) == _SIBLINGS
+        ):  # or the one that leaves would keep its own source alive, and so on
+            texts.responses[0].source = None
+        texts.responses.append(text)
+        # Responses count at their full budget from the start, so that `extend` need not count.
+        size = split + len(texts.responses) * (offset + budget)
+        self._size += size - texts.size
+        texts.size = size
+        while self._size > _MOST_TOKENS and len(self._prompts) > 1:
+            self._size -= self._prompts.popitem(last=False)[1].size
         return text
 
     def extend(self, text: Text, token: int) -> None:
-        """Add a token that was drawn, and learn whether the match foretold it, drafted or not."""
-        if foretold := text.continuation(1):
-            length, right = text.length, foretold[0] == token
-            self._outcomes[length] = min(self._outcomes[length] + 1, _MEMORY)
+        """Add a token that was drawn, and learn whether the match predicted it, drafted or not."""
+        if predicted := text.continuation(1):
+            length, right = text.length, predicted[0] == token
+            self._outcomes[length] = min(self._outcomes[length] + 1, _RATE_WINDOW)
             self._chances[length] += (right - self._chances[length]) / self._outcomes[length]
             text.at, text.length = text.at + 1, min(length + 1, _LONGEST_MATCH)
-        if foretold != [token]:
+        if predicted != [token]:
             text.source = None
-        text.letters += chr(token)
+        text.chars += chr(token)
 
     def propose(self, texts: Sequence[Text], limits: Sequence[int], context: int) -> list[list[int]]:
         """A draft for each text of a decode step, within its limit. `context` is the sum of their lengths."""

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import silu
+from transformers import PreTrainedModel
 
 from tailrace.engines.local.attention import Step
 from tailrace.engines.local.linear import packed
@@ -21,7 +22,7 @@ MODEL_TYPES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
 class Llama:
     """Holds its own copy of a transformers network's weights. `windows` has each layer's sliding window."""
 
-    def __init__(self, network: Any, windows: Sequence[int | None]) -> None:
+    def __init__(self, network: PreTrainedModel, windows: Sequence[int | None]) -> None:
         body = network.model
         self._copies = _Copies(network)
         self._embeddings = self._copies.tensor(body.embed_tokens.weight)
@@ -34,7 +35,7 @@ class Llama:
         self._embedding_factors: Factors | None = None
 
     def reload(self) -> None:
-        """Copy the network's weights again, each into the memory of its old copy: fresh pages cost more than that."""
+        """Copy the network's weights again, into the old copies: fresh memory would cost more than the copying."""
         for own, parameter in self._copies.tensors:
             own.copy_(parameter)
         for projection in self._copies.projections:
@@ -66,7 +67,7 @@ class Llama:
 class _Projection:
     """Linear layers that read the same input, as one product."""
 
-    def __init__(self, layers: dict[str, Any]) -> None:
+    def __init__(self, layers: dict[str, nn.Linear]) -> None:
         self.widths = {name: layer.out_features for name, layer in layers.items()}
         self._layers = list(layers.values())
         self.pack()
@@ -79,7 +80,7 @@ class _Projection:
 class _Copies:
     """Makes the copies of a network's weights, and remembers them."""
 
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: PreTrainedModel) -> None:
         self._names = {module: name for name, module in network.named_modules()}
         self.tensors: list[tuple[Tensor, Tensor]] = []  # each with its parameter
         self.projections: list[_Projection] = []
@@ -88,7 +89,7 @@ class _Copies:
         self.tensors.append((own := parameter.detach().clone(), parameter))
         return own
 
-    def projection(self, *layers: Any) -> _Projection:
+    def projection(self, *layers: nn.Linear) -> _Projection:
         self.projections.append(_Projection({self._names[layer]: layer for layer in layers}))
         return self.projections[-1]
 
@@ -105,12 +106,10 @@ class _Layer:
         self._size, self._scale, self._window = attention.head_dim, attention.scaling, window
         self._heads = attention.q_proj.out_features // self._size
         self._rotated = self._heads + attention.k_proj.out_features // self._size  # query and key heads
-        self._attention_norm, self._mlp_norm = (
-            norm(layer.input_layernorm),
-            norm(layer.post_attention_layernorm),
-        )
+        self._attention_norm = norm(layer.input_layernorm)
+        self._mlp_norm = norm(layer.post_attention_layernorm)
         self._head_norms = (
-            (norm(attention.q_norm), norm(attention.k_norm)) if hasattr(attention, "q_norm") else None
+            [norm(attention.q_norm), norm(attention.k_norm)] if hasattr(attention, "q_norm") else []
         )
         self._query_key_value = project(attention.q_proj, attention.k_proj, attention.v_proj)
         self._output = project(attention.o_proj)

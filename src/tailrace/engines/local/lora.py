@@ -5,7 +5,7 @@ Merging would lay every layer out again, and in 16 bits would round away most of
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -47,7 +47,7 @@ def adapted(forward: Forward, adapter: Adapter, layers: Mapping[str, int]) -> Fo
     return lambda rows: forward(rows).addmm_(rows @ down, up)
 
 
-def embedded(states: Tensor, tokens: Tensor, factors: Factors, scale: Any = 1) -> Tensor:
+def embedded(states: Tensor, tokens: Tensor, factors: Factors, scale: Tensor | float = 1) -> Tensor:
     added: Tensor = states + factors.down[tokens] @ factors.up * scale
     return added
 

@@ -78,6 +78,6 @@ Command = Start | Generate | Cancel | Call
 Reply = Ready | Progress | Done | Failed
 
 
-def frame(messages: Sequence[Command | Reply]) -> bytes:
+def frame(messages: Sequence[Reply | msgspec.Raw]) -> bytes:
     body = msgspec.msgpack.encode(messages)
     return HEADER.pack(len(body)) + body

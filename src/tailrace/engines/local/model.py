@@ -7,12 +7,13 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
+from transformers import PretrainedConfig, PreTrainedModel
 
+from tailrace._child import printable
 from tailrace.engines.local.attention import Pages, PlainStep, Span, Step
 from tailrace.engines.local.linear import linear_layers, packed
 from tailrace.engines.local.llama import MODEL_TYPES, Llama
@@ -55,7 +56,7 @@ class Model:
                 f"the local engine does not support {name!r} ({config.model_type}): {_one_line(error)}"
             ) from error
         if device.type == "cpu":
-            self._speed_up()
+            self._choose_cpu_path()
 
     @property
     def bytes_per_token(self) -> int:
@@ -72,18 +73,18 @@ class Model:
         return self._forward(step)
 
     def vet(self, source: str | Weights) -> None:
-        """Raise `InputError` unless it fits."""
+        """Raise `InputError` unless `load_weights` would take `source`."""
         if isinstance(source, Weights):
             return self._outline.check(source)
         try:
             self._outline.check(Path(source))
         except InputError:  # transformers knows more names for the same tensors, and has the last word
-            self._read_same(source)
+            self._read_matching(source)
 
     def load_weights(self, source: str | Weights) -> None:
         """Take all of a folder, a snapshot or an adapter, or nothing."""
         if isinstance(source, str):
-            return self._take_network(self._read_same(source))
+            return self._take_network(self._read_matching(source))
         self._outline.check(source)
         if source.adapter:
             return self._adapt(read_adapter(source, self._dtype, self.device))
@@ -94,7 +95,7 @@ class Model:
             if saved_name in saved
         }
         if len(found) < len(set(self._state.values())):  # transformers must join some, as a layer's experts
-            return self._take_network(self._read_same(str(source.folder), self._network.config))
+            return self._take_network(self._read_matching(str(source.folder), self._network.config))
         self._adapt({})
         if self.device.type != "cpu":
             for target, tensor in found.items():
@@ -102,20 +103,20 @@ class Model:
             return None
         for target, tensor in found.items():
             target.data = tensor.to(target.dtype)
-        return self._lay_out()
+        return self._pack_weights()
 
     @property
     def addresses(self) -> list[int]:
-        """Of the tensors that may be replaced. A CUDA graph is valid for as long as they stay."""
+        """Of the adapter's tensors, the only ones that may be replaced. A CUDA graph is valid while they stay."""
         return [tensor.data_ptr() for factors in self._adapter.values() for tensor in factors]
 
     def move(self, device: torch.device) -> None:
-        """Keep the weights there. It runs only while they are on its own device."""
+        """Move a GPU's weights to `device`. The model runs only while they are on its own."""
         if self.device.type != "cpu":
             for tensor in [*_tensors(self._network), *itertools.chain(*self._adapter.values())]:
                 tensor.data = tensor.data.to(device)
 
-    def _read_same(self, folder: str, config: Any = None) -> Any:
+    def _read_matching(self, folder: str, config: PretrainedConfig | None = None) -> PreTrainedModel:
         weight_files(Path(folder))
         new = _read(folder, self._dtype, config)
         ours, theirs = self._traits, _traits(new)
@@ -127,11 +128,11 @@ class Model:
                 )
         return new
 
-    def _take_network(self, new: Any) -> None:
+    def _take_network(self, new: PreTrainedModel) -> None:
         self._adapt({})
         if self.device.type == "cpu":
             self._attach(new)
-            self._speed_up()
+            self._choose_cpu_path()
             return
         # In place, so that the device never holds two models and captured graphs find the new weights.
         for target, source in zip(_tensors(self._network), _tensors(new), strict=True):
@@ -149,14 +150,14 @@ class Model:
                 handle.remove()
             self._adapter, self._hooks = adapter, hook(self._network, adapter)
 
-    def _attach(self, network: Any) -> None:
+    def _attach(self, network: PreTrainedModel) -> None:
         network.to(self.device).set_attn_implementation(_ATTENTION)
         self._forward: Callable[[Step], Tensor] = functools.partial(self._run_network, network)
         self._network, self._linear_layers = network, linear_layers(network)
         state = network.state_dict(keep_vars=True)
         self._state: dict[str, Tensor] = {name: one for name, one in state.items() if isinstance(one, Tensor)}
 
-    def _run_network(self, network: Any, step: Step) -> Tensor:
+    def _run_network(self, network: PreTrainedModel, step: Step) -> Tensor:
         output = network(
             input_ids=step.tokens[None],
             position_ids=step.positions[None],
@@ -167,33 +168,33 @@ class Model:
         logits: Tensor = output.logits[0]
         return logits[step.wanted] if self._all_logits else logits
 
-    def _speed_up(self) -> None:
+    def _choose_cpu_path(self) -> None:
         """Choose the faster pass on a CPU, if it gives the same logits."""
         # float64 is for checking, and keeps transformers' own rounding.
         if self._network.config.model_type in MODEL_TYPES and self._dtype != torch.float64:
-            plain, expected = self._forward, self._trial([3, 1, 4], [1, 5])
+            plain, expected = self._forward, self._trial_logits([3, 1, 4], [1, 5])
             self._forward = Llama(self._network, self._windows)
-            if _same(self._trial([3, 1, 4], [1, 5]), expected):
-                return self._let_go(keep=[])
+            if _same(self._trial_logits([3, 1, 4], [1, 5]), expected):
+                return self._detach_from_file(keep=[])
             self._forward = plain
-        self._lay_out()
+        self._pack_weights()
 
-    def _lay_out(self) -> None:
+    def _pack_weights(self) -> None:
         if isinstance(self._forward, Llama):
             self._forward.reload()
-            return self._let_go(keep=[])
+            return self._detach_from_file(keep=[])
         for parent, name, layer in self._linear_layers:
             setattr(parent, name, packed(layer))
-        self._let_go(keep=_tensors(self._network))
+        self._detach_from_file(keep=_tensors(self._network))
 
-    def _let_go(self, keep: list[Tensor]) -> None:
+    def _detach_from_file(self, keep: list[Tensor]) -> None:
         """The network maps a file that a trainer overwrites or frees. Copy what is still read, and empty the rest."""
         kept = {*keep, *self._network.buffers()}
         for tensor in set(self._state.values()):
             tensor.data = tensor.data.clone() if tensor in kept else tensor.new_empty(0)
 
     @torch.inference_mode()
-    def _probe(self, network: Any, config: Any) -> "_Probe":
+    def _probe(self, network: PreTrainedModel, config: PretrainedConfig) -> "_Probe":
         """Learn what each layer asks of its attention."""
         kinds = set(getattr(config, "layer_types", None) or ())
         if others := kinds - {"full_attention", "sliding_attention"}:
@@ -203,15 +204,13 @@ class Model:
         if getattr(config, "alibi", False):
             raise InputError("it has an ALiBi bias")
         probe = _Probe(self.device)
-        if config._attn_implementation == _ATTENTION:
+        if config._attn_implementation == _ATTENTION:  # noqa: SLF001 (transformers has no other way to ask)
             self.run(probe)
         if not probe.examples:
             raise InputError("its attention cannot be replaced")
-        window = getattr(config, "sliding_window", None)
-        slides = (
-            window and ("sliding_attention" in kinds or not kinds) and window < (self.context or torch.inf)
-        )
-        if slides and not any(probe.windows):
+        window = getattr(config, "sliding_window", None) or 0
+        slides = window and ("sliding_attention" in kinds or not kinds)
+        if slides and window < (self.context or torch.inf) and not any(probe.windows):
             raise InputError("its layers do not say which of them have a sliding window")
         return probe
 
@@ -222,15 +221,13 @@ class Model:
         A sequence must come out the same whatever is packed before it. Both passes have the same shapes, so
         that rounding is the same too, even in half precision.
         """
-        first, second = (
-            self._trial([3, 1, 4, 1, 5, 2], [9, 2, 6, 5]),
-            self._trial([6, 5, 3, 5, 8, 9, 2], [7, 9, 3]),
-        )
+        first = self._trial_logits([3, 1, 4, 1, 5, 2], [9, 2, 6, 5])
+        second = self._trial_logits([6, 5, 3, 5, 8, 9, 2], [7, 9, 3])
         if not _same(first, second):
             raise InputError("sequences that share a batch change each other's logits")
 
     @torch.inference_mode()
-    def _trial(self, before: list[int], after: list[int]) -> Tensor:
+    def _trial_logits(self, before: list[int], after: list[int]) -> Tensor:
         """The logits of one fixed sequence, packed between two others."""
         pages = self.new_pages(4)
         pages.clear([1, 2, 3])
@@ -263,7 +260,7 @@ class _Probe:
 
 
 def _attention(
-    module: Any,
+    module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -272,7 +269,7 @@ def _attention(
     tailrace_step: tuple[Step, Iterator[int]] | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
-    **options: Any,
+    **options: object,
 ) -> tuple[Tensor, None]:
     if tailrace_step is None:
         raise InputError("its layers do not pass arguments on to their attention")
@@ -289,7 +286,7 @@ def _attention(
     return step.attend(next(layers), query, key, value, scale, sliding_window)[None], None
 
 
-def _read(name: str, dtype: str | torch.dtype, config: Any = None) -> Any:
+def _read(name: str, dtype: str | torch.dtype, config: PretrainedConfig | None = None) -> PreTrainedModel:
     if not Path(name).is_dir() and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
         raise InputError(f"there is no model folder at {name!r}")
     try:
@@ -304,9 +301,7 @@ def _read(name: str, dtype: str | torch.dtype, config: Any = None) -> Any:
     except Exception as error:  # the hub, safetensors and transformers each have their own
         raise InputError(f"cannot load the model {name!r}: {_one_line(error)}") from error
     # transformers makes up random weights for these.
-    if absent := sorted(
-        itertools.chain(report["missing_keys"], (key[0] for key in report["mismatched_keys"]))
-    ):
+    if absent := sorted([*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])]):
         raise InputError(
             f"{name!r} lacks {len(absent)} of the weights that its config needs, such as {absent[0]}"
         )
@@ -317,7 +312,7 @@ def _tensors(network: torch.nn.Module) -> list[Tensor]:
     return [*network.parameters(), *network.buffers()]
 
 
-def _end_tokens(name: str, network: Any) -> frozenset[int]:
+def _end_tokens(name: str, network: PreTrainedModel) -> frozenset[int]:
     """The config's and the tokenizer's. They differ in many base models that were tuned for chat."""
     ends = network.generation_config.eos_token_id
     tokens = {ends} if isinstance(ends, int) else set(ends or ())
@@ -333,7 +328,7 @@ def _sizes(adapter: Adapter) -> dict[str, torch.Size]:
     return {name: factors.down.shape for name, factors in adapter.items()}
 
 
-def _traits(network: Any) -> dict[str, object]:
+def _traits(network: PreTrainedModel) -> dict[str, object]:
     """What new weights must have in common with the old."""
     config = network.config.get_text_config()
     named = itertools.chain(network.named_parameters(), network.named_buffers())
@@ -341,7 +336,7 @@ def _traits(network: Any) -> dict[str, object]:
     return {"the model type": config.model_type, "the context": _context(config), **shapes}
 
 
-def _context(config: Any) -> int | None:
+def _context(config: PretrainedConfig) -> int | None:
     limit: int | None = getattr(config, "max_position_embeddings", None)
     rope = getattr(config, "rope_parameters", None) or {}
     original = rope.get("original_max_position_embeddings") or limit
@@ -352,7 +347,7 @@ def _context(config: Any) -> int | None:
     return limit
 
 
-def _flops_per_token(network: Any, config: Any) -> float:
+def _flops_per_token(network: PreTrainedModel, config: PretrainedConfig) -> float:
     """Two for each weight that a token is multiplied by. Attention over the cache is left out."""
     total = float(network.get_output_embeddings().weight.numel())
     chosen = getattr(config, "num_experts_per_tok", None)
@@ -364,5 +359,4 @@ def _flops_per_token(network: Any, config: Any) -> float:
 
 
 def _one_line(error: Exception) -> str:
-    line = str(error).strip().partition("\n")[0] or type(error).__name__
-    return "".join(letter if letter.isprintable() else " " for letter in line)
+    return printable(str(error).strip().partition("\n")[0] or type(error).__name__)

@@ -1,8 +1,10 @@
 """A model with its pages: spans in, logits out, by the fastest way that the device has."""
 
+import contextlib
 import gc
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,9 +16,8 @@ from tailrace.engines.local.graphs import Graphs, start_graphs
 from tailrace.engines.local.model import Model
 from tailrace.weights import Weights
 
-# The share of free memory that a cache takes by default. A trainer often needs the rest.
-_MEMORY_SHARE = {"cuda": 0.4}
-_MEMORY_SHARE_ELSEWHERE = 0.2
+_GPU_SHARE, _HOST_SHARE = 0.4, 0.2  # of memory, for a cache by default. A trainer often needs the rest.
+_CONTAINER_LIMITS = [Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
 _SCORED_AT_ONCE = 256  # tokens, each with a row of logits
 
 
@@ -82,13 +83,18 @@ class Runner:
 
 def default_max_tokens(model: Model, max_sequences: int, engines: int) -> int:
     """A cache's size, where `engines` share the device. It holds one whole context, if memory allows."""
-    if model.device.type == "cuda":
-        free = torch.cuda.mem_get_info(model.device)[0]
-    else:
-        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    fits = free // model.bytes_per_token
-    share = int(fits * _MEMORY_SHARE.get(model.device.type, _MEMORY_SHARE_ELSEWHERE) / engines)
+    on_gpu = model.device.type == "cuda"
+    fits = (torch.cuda.mem_get_info(model.device)[0] if on_gpu else _host_memory()) // model.bytes_per_token
+    share = int(fits * (_GPU_SHARE if on_gpu else _HOST_SHARE) / engines)
     if model.context is None:
         return max(share, PAGE)
     # Beyond a few contexts for each sequence, kept pages would hardly be found again.
     return max(min(share, 4 * max_sequences * model.context), min(model.context, int(0.8 * fits)), PAGE)
+
+
+def _host_memory() -> int:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for limit in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+            memory = min(memory, int(limit.read_text()))
+    return memory

@@ -30,9 +30,8 @@ def sample(
     """A token for each row, and its logprob before top-k and top-p, which is NaN for broken logits."""
     device, dtype = logits.device, torch.promote_types(logits.dtype, torch.float32)
     limits = torch.finfo(dtype)
-    temperatures = _column(
-        [min(max(s.temperature or 1, limits.tiny), limits.max) for s in samplings], dtype, device
-    )
+    clamped = [min(max(s.temperature or 1, limits.tiny), limits.max) for s in samplings]  # 0 is greedy, below
+    temperatures = _column(clamped, dtype, device)
     best = logits.amax(1, keepdim=True).to(dtype)
     weights = (logits - best).div_(temperatures).contiguous()
     torch.softmax(weights, 1, out=weights)
@@ -40,9 +39,8 @@ def sample(
 
     if cut := [row for row, s in enumerate(samplings) if s.temperature and (s.top_k or s.top_p < 1)]:
         rows = _column(cut, torch.long, device)[:, 0]
-        weights.index_copy_(
-            0, rows, _truncate(weights.index_select(0, rows), [samplings[row] for row in cut])
-        )
+        truncated = _truncate(weights.index_select(0, rows), [samplings[row] for row in cut])
+        weights.index_copy_(0, rows, truncated)
     tokens = _draw(weights, _column(uniforms, torch.float64, device))
     if greedy := [row for row, s in enumerate(samplings) if not s.temperature]:
         rows = _column(greedy, torch.long, device)[:, 0]

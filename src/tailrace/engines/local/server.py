@@ -1,10 +1,10 @@
-"""The child's main loop: obey what has arrived, run a step, send its results."""
+"""The child's main loop: handle the commands that have arrived, run a step, send its results."""
 
 import contextlib
 import math
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -23,7 +23,7 @@ from tailrace.weights import decode_handle
 
 def main(parent: socket.socket) -> None:
     inbox = _Inbox(parent)
-    (start,) = inbox.take(wait=True)
+    start, *commands = inbox.take(wait=True)  # more may have come while Python was starting
     assert isinstance(start, messages.Start)
     try:
         batcher, specs = _start(start)
@@ -33,10 +33,11 @@ def main(parent: socket.socket) -> None:
     parent.sendall(messages.frame([messages.Ready(start.id, specs)]))
     while True:
         # Answers go out before the step, which may be a long prefill.
-        if answers := [a for command in inbox.take(wait=batcher.idle) for a in _obey(batcher, command)]:
+        if answers := [answer for command in commands for answer in _handle(batcher, command)]:
             parent.sendall(messages.frame(answers))
         if results := batcher.step():
             parent.sendall(messages.frame(results))
+        commands = inbox.take(wait=batcher.idle)
 
 
 def _start(start: messages.Start) -> tuple[Batcher, Specs]:
@@ -83,34 +84,26 @@ def _share_of_cores(index: int, count: int) -> int:
     return max(1, cores // count + (index < cores % count))
 
 
-def _obey(batcher: Batcher, command: messages.Command) -> Iterator[messages.Reply]:
-    match command:
-        case messages.Generate(request):
-            try:
+def _handle(batcher: Batcher, command: messages.Command) -> Sequence[messages.Reply]:
+    key = command.request.id if isinstance(command, messages.Generate) else command.id
+    try:
+        match command:
+            case messages.Generate(request):
                 batcher.add(request)
-            except InputError as error:
-                yield messages.Failed(request.id, str(error), bad_input=True)
-        case messages.Cancel(request_id):
-            yield from batcher.cancel(request_id)
-        case _:
-            assert not isinstance(command, messages.Start)
-            try:
-                yield messages.Done(command.id, _answer(batcher, command))
-            except InputError as error:
-                yield messages.Failed(command.id, str(error), bad_input=True)
-
-
-def _answer(batcher: Batcher, call: messages.Call) -> list[float]:
-    match call:
-        case messages.Load(folder, snapshot, only_vet):
-            (batcher.vet if only_vet else batcher.load_weights)(folder or decode_handle(snapshot))
-        case messages.DropCache():
-            batcher.drop_cache()
-        case messages.Sleep(asleep):
-            batcher.set_asleep(asleep)
-        case messages.Score(tokens):
-            return batcher.logprobs(tokens)
-    return []
+                return []
+            case messages.Cancel():
+                return batcher.cancel(key)
+            case messages.Score(tokens):
+                return [messages.Done(key, batcher.logprobs(tokens))]
+            case messages.Load(folder, snapshot, only_vet):
+                (batcher.vet if only_vet else batcher.load_weights)(folder or decode_handle(snapshot))
+            case messages.DropCache():
+                batcher.drop_cache()
+            case messages.Sleep(asleep):
+                batcher.set_asleep(asleep)
+    except InputError as error:
+        return [messages.Failed(key, str(error), bad_input=True)]
+    return [messages.Done(key)]
 
 
 class _Inbox:
