@@ -175,7 +175,7 @@ def test_commands_that_come_during_the_start_wait_for_it(run, tiny_model):
 
 
 def test_what_no_message_can_hold_is_refused(run, engine, tiny_model):
-    with pytest.raises(InputError, match="cannot be sent"):
+    with pytest.raises(EngineError, match="cannot be sent"):
         run(Local(tiny_model, max_tokens=2**64).start())
     with pytest.raises(InputError, match="cannot be sent"):
         run(engine.load_weights("not UTF-8: \udcff"))

@@ -1,4 +1,8 @@
-"""Inference engines, and the base class for writing another."""
+"""Inference engines, and the base class for writing another.
+
+Each gives the token ids that it sampled, with a logprob for each. Read `rollout.engine` for the interface, then
+any of `local` (a transformers model), `servers` (vLLM and SGLang) and `simulated`.
+"""
 
 from tailrace.engines.local.client import Local
 from tailrace.engines.servers.sglang import SGLang

@@ -187,7 +187,8 @@ class _Link:
         try:  # here, where the sender can be told, and not in the child, which would die of it
             _COMMAND.decode(data := msgspec.msgpack.encode(command))
         except (OverflowError, TypeError, ValueError, msgspec.ValidationError) as error:
-            raise InputError(f"{self._name} cannot be sent {command!r:.200}: {error}") from None
+            kind = EngineError if isinstance(command, messages.Start) else InputError
+            raise kind(f"{self._name} cannot be sent {command!r:.200}: {error}") from None
         # What is sent in one turn of the loop travels together, and so joins the same step.
         if not self._outbox:
             asyncio.get_running_loop().call_soon(self._flush)

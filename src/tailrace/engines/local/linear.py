@@ -4,6 +4,8 @@ A plain layer rearranges its weights on every call, which with the few rows of a
 the product itself. What remains is bound by memory, so weights are stored in as few bytes as hold them.
 """
 
+# ruff: noqa: SLF001 (torch offers oneDNN's packed layers only under private names)
+
 import torch
 from torch import Tensor, nn
 

@@ -24,18 +24,16 @@ def count_reader(columns: Mapping[str, Collection[str]]) -> Callable[[str, str, 
     cells decide: 1536.000 shows that its decimal mark is the point, and 1.536 that it is the comma.
     """
     readings = {cell: _readings(cell) for cells in columns.values() for cell in set(cells)}
-    shown = {mark for values in readings.values() if len(values) == 1 for mark in values}
-    decimal = {
-        mark for cell, values in readings.items() for mark in values if len(values) == 1 and mark in cell
-    }
+    sure = [(cell, *values) for cell, values in readings.items() if len(values) == 1]
+    shown = {mark for _, mark in sure}  # the decimal marks that some cell needs
+    decimal = {mark for cell, mark in sure if mark in cell}  # those that such a cell also has
     # A column with fixed decimals has them in every cell, so 16,000 beside 512 is sixteen thousand.
     bare = {name for name, cells in columns.items() if any(map(str.isdigit, cells))}
 
     def count(name: str, cell: str, place: str) -> int:
         values = readings[cell]
-        if not values or (
-            len(values) == 1 and (decimal - set(values)) & set(cell)
-        ):  # 512.125 beside 1536.000
+        against_file = len(values) == 1 and (decimal - set(values)) & set(cell)  # 512.125 beside 1536.000
+        if not values or against_file:
             raise InputError(f"{place}: {name} must be a whole number of tokens, not {cell!r:.40}")
         if len(set(values.values())) == 1:
             return next(iter(values.values()))

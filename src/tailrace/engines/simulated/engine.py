@@ -17,7 +17,7 @@ from tailrace.weights import Weights
 
 VOCABULARY = 32_000
 REPORT_EVERY = 32  # decode steps
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_MIXER = np.uint64(0x9E3779B97F4A7C15)  # multiplying by it spreads a number's bits, as in Fibonacci hashing
 
 
 class Simulated(Engine):
@@ -26,6 +26,8 @@ class Simulated(Engine):
     `lengths` is a trace file, a run folder, a function of a prompt's token ids and a sample's seed, or None
     for a synthetic workload. A sample's length and tokens are the same wherever it runs. A turn that continues
     a finished one is spared that prefill, while the cache has room for it.
+
+        tr.Rollout([tr.engines.Simulated(lambda prompt, seed: 100 + seed % 900) for _ in range(8)])
     """
 
     virtual = True
@@ -58,11 +60,10 @@ class Simulated(Engine):
         end = min(length, position + request.budget)
         gains = self._streams[request.id] = asyncio.Queue()
         noise = np.arange(position, end, dtype=np.uint64) + np.uint64(request.seed)
-        noise = noise * _GOLDEN >> np.uint64(40)
+        noise = noise * _MIXER >> np.uint64(40)
         reuse = self._reuse(request.tokens, noise % VOCABULARY)
-        self._roofline.add(
-            request.id, len(request.tokens), end - position, asyncio.get_running_loop().time(), reuse
-        )
+        now = asyncio.get_running_loop().time()
+        self._roofline.add(request.id, len(request.tokens), end - position, now, reuse)
         self._schedule()
         try:
             while position < end:
@@ -100,13 +101,13 @@ class Simulated(Engine):
     def _reuse(self, given: Sequence[int], response: NDArray[np.uint64]) -> Reuse:
         """A prefix's name is a running sum that depends on each of its tokens and their places."""
         ids = np.concatenate([np.asarray(given, dtype=np.uint64), response])
-        mixed = (ids + (np.arange(1, len(ids) + 1, dtype=np.uint64) << np.uint64(32))) * _GOLDEN
-        sums = ((mixed ^ mixed >> np.uint64(29)) * _GOLDEN).cumsum()
+        mixed = (ids + (np.arange(1, len(ids) + 1, dtype=np.uint64) << np.uint64(32))) * _MIXER
+        sums = ((mixed ^ mixed >> np.uint64(29)) * _MIXER).cumsum()
         kept = filter(self._roofline.prefixes.names().__contains__, sums[: len(given)][::-1].tolist())
         return Reuse(continues=next(kept, None), becomes=int(sums[-1]))
 
     def _schedule(self) -> None:
-        """Set the timer once this turn's requests have all arrived."""
+        """Set the timer on the loop's next pass, when the requests that were sent together have all arrived."""
         if self._timer is not None:
             self._timer.cancel()
         self._timer = asyncio.get_running_loop().call_soon(self._set_timer)

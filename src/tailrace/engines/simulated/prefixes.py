@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, KeysView
 from typing import NamedTuple
 
-MOST = 1 << 16  # prefixes, so that a cache of unlimited size does not grow for ever
+_MOST_PREFIXES = 1 << 16  # prefixes, so that a cache of unlimited size does not grow for ever
 
 
 class Reuse(NamedTuple):
@@ -38,7 +38,7 @@ class Prefixes:
 
     def trim(self, room: float) -> None:
         """The least recently used prefix loses its end first, so its beginning can still be found."""
-        while self._sizes and (self._tokens > room or len(self._sizes) > MOST):
+        while self._sizes and (self._tokens > room or len(self._sizes) > _MOST_PREFIXES):
             name, size = next(iter(self._sizes.items()))
             if 0 < (excess := self._tokens - room) < size:
                 self._sizes[name] -= int(excess)

@@ -38,7 +38,7 @@ class _Sequence(Generic[K]):
     key: K
     size: int  # tokens, as of step `since`
     end: int  # its size when it finishes
-    told: int  # its size when it was last reported
+    reported: int  # its size when it was last reported
     reuse: Reuse | None
     since: int | None = None  # None while it is out of the cache
     prefilled: int = 0  # since it was last reported
@@ -46,6 +46,8 @@ class _Sequence(Generic[K]):
 
 
 class Gain(NamedTuple, Generic[K]):
+    """What has happened to a sequence since it was last reported."""
+
     key: K
     tokens: int
     finished: bool
@@ -59,17 +61,17 @@ class Roofline(Generic[K]):
     def __init__(self, specs: Specs, report_every: int) -> None:
         self._specs, self._report_every = specs, report_every
         self._time = 0.0  # when step `_steps` ended
-        self._steps = self._reported = self._cached = 0
+        self._steps = self._last_report = self._cached = 0  # a count of steps, a step, a count of tokens
         self._sequences: dict[K, _Sequence[K]] = {}
         self._running: dict[_Sequence[K], None] = {}
         self._waiting: deque[_Sequence[K]] = deque()
-        self._ends: list[tuple[int, int, _Sequence[K]]] = []
+        self._ends: list[tuple[int, int, _Sequence[K]]] = []  # a heap of (last step, order, sequence)
         self._order = itertools.count()
         self.prefixes = Prefixes()
 
     def add(self, key: K, size: int, tokens: int, now: float, reuse: Reuse | None = None) -> None:
         """Start a sequence of `size` tokens that will gain `tokens` more. Without `reuse`, it is all read in."""
-        self._catch_up(now)
+        self._run_until(now)
         sequence = self._sequences[key] = _Sequence(key, size, size + tokens, size, reuse)
         self._waiting.append(sequence)
         self._admit()
@@ -77,7 +79,7 @@ class Roofline(Generic[K]):
     def remove(self, key: K, now: float) -> Gain[K] | None:
         if key not in self._sequences:
             return None
-        self._catch_up(now)
+        self._run_until(now)
         sequence = self._sequences.pop(key)
         if sequence.since is None:
             self._waiting.remove(sequence)
@@ -88,20 +90,20 @@ class Roofline(Generic[K]):
 
     def next_time(self) -> float:
         """When `advance` next has something to do."""
-        return self._time + self._seconds(self._free_steps()) if self._running else math.inf
+        return self._time + self._seconds(self._steps_to_event()) if self._running else math.inf
 
     def advance(self) -> list[Gain[K]]:
         """Run until `next_time`."""
-        self._run(self._free_steps())
+        self._run(self._steps_to_event())
         gains = []
         while self._next_end() == self._steps:
             sequence = heapq.heappop(self._ends)[2]
             self._release(sequence)
             gains.append(self._gain(self._sequences.pop(sequence.key)))
-        if self._steps >= self._reported + self._report_every:
-            self._reported = self._steps
+        if self._steps >= self._last_report + self._report_every:
+            self._last_report = self._steps
             gains += [self._gain(sequence) for sequence in self._running]
-        while self._room() < len(self._running) > 1:
+        while self._room() < len(self._running) > 1:  # the next step would not fit: evict, but never the last
             newest = next(reversed(self._running))
             self._release(newest)
             self._waiting.appendleft(newest)
@@ -120,8 +122,8 @@ class Roofline(Generic[K]):
             heapq.heappop(self._ends)
         return math.inf
 
-    def _free_steps(self) -> int:
-        steps = min(self._next_end(), self._reported + self._report_every) - self._steps
+    def _steps_to_event(self) -> int:
+        steps = min(self._next_end(), self._last_report + self._report_every) - self._steps
         if len(self._running) > 1:
             steps = min(steps, self._room() / len(self._running))
         return max(int(steps), 0)
@@ -140,15 +142,15 @@ class Roofline(Generic[K]):
         self._steps += steps
         self._cached += steps * len(self._running)
 
-    def _catch_up(self, now: float) -> None:
-        """Finish the step that is under way at `now`."""
+    def _run_until(self, now: float) -> None:
+        """Finish the step that is under way at `now`. Its number solves `_seconds(steps) = gap`, a quadratic."""
         if not self._running:
             self._time = max(self._time, now)
         elif (gap := now - self._time) > 0:
             first, growth = self._slopes()
             linear = first - growth / 2
             root = linear + math.sqrt(linear**2 + 2 * growth * gap)
-            steps = self._free_steps()
+            steps = self._steps_to_event()
             self._run(min(math.ceil(2 * gap / root - 1e-9), steps) if root else steps)
 
     def _admit(self) -> None:
@@ -163,9 +165,8 @@ class Roofline(Generic[K]):
             sequence.found += found
             sequence.prefilled += sequence.size - found
             self._time += self._specs.costs.prefill * (sequence.size - found)
-            heapq.heappush(
-                self._ends, (self._steps + sequence.end - sequence.size, next(self._order), sequence)
-            )
+            last_step = self._steps + sequence.end - sequence.size
+            heapq.heappush(self._ends, (last_step, next(self._order), sequence))
 
     def _find(self, reuse: Reuse, size: int) -> int:
         """The tokens that need no prefill. The last is always read, for its logits."""
@@ -186,6 +187,6 @@ class Roofline(Generic[K]):
 
     def _gain(self, sequence: _Sequence[K]) -> Gain[K]:
         size = sequence.size if sequence.since is None else sequence.size + self._steps - sequence.since
-        tokens, sequence.told = size - sequence.told, size
+        tokens, sequence.reported = size - sequence.reported, size
         prefilled, found, sequence.prefilled, sequence.found = sequence.prefilled, sequence.found, 0, 0
         return Gain(sequence.key, tokens, size == sequence.end and sequence.since is None, prefilled, found)

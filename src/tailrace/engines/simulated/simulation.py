@@ -12,19 +12,9 @@ import numpy as np
 from tailrace.engines.simulated.episodes import Agents, RecordedEpisode, RecordedTurn, continues
 from tailrace.engines.simulated.prefixes import Prefixes
 from tailrace.engines.simulated.roofline import DRAFT_ACCEPTANCE, Gain, Roofline, with_drafts
+from tailrace.rollout.core import scheduler
 from tailrace.rollout.core.batching import Batching, Delivery
 from tailrace.rollout.core.records import Group, Prompt, Turn
-from tailrace.rollout.core.scheduler import (
-    BatchClosed,
-    Begin,
-    Fetch,
-    GroupReady,
-    Scheduler,
-    Score,
-    Start,
-    Stop,
-    Withdraw,
-)
 from tailrace.rollout.engine import Specs
 from tailrace.rollout.meter import Meter
 
@@ -44,6 +34,8 @@ class Draw(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One training step of a simulation."""
+
     delivery: Delivery
     metrics: dict[str, float]
     loads: list[tuple[float, int, int]]
@@ -69,7 +61,7 @@ class Simulation:
         return [with_drafts(specs, self.tokens_per_step, self.draft_acceptance) for specs in self.engines]
 
     def run(self, policy: str) -> Iterator[Step]:
-        return _Shell(self, policy).steps()
+        return _Run(self, policy).steps()
 
     def lower_bound(self) -> float:
         """Seconds that no policy can beat, even one that knows every length.
@@ -80,7 +72,7 @@ class Simulation:
         specs = self.drafting_engines()[0]
         costs = specs.costs
         kept = [draw for draw in self.draws if draw.kept]
-        work, longest = [0.0], []
+        work, longest = [0.0], []  # the seconds of all batches before each, and of each one's longest sample
         for start in range(0, len(kept), self.groups):
             needs = [need for draw in kept[start : start + self.groups] for need in self._needs(draw)]
             read, lengths, cached, waits = np.array(needs, dtype=float).T
@@ -88,7 +80,7 @@ class Simulation:
             steps = [lengths.sum() / specs.max_sequences, cached.sum() / (specs.max_tokens or math.inf)]
             work.append(work[-1] + (own.sum() + costs.step * np.array(steps)) / len(self.engines))
             longest.append((own + costs.step * lengths + waits).max())
-        asked, whole = [0.0], 0.0
+        asked, whole = [0.0], 0.0  # when each batch can first be asked for, and when the latest is whole
         exposed = self.train_seconds if self.parts == 1 else 0.0  # at best, parts hide all of the training
         for last in range(len(longest)):
             allowed = [asked[max(first - self.max_staleness, 0)] for first in range(last + 1)]
@@ -112,22 +104,20 @@ class Simulation:
             yield read, steps, cached, sum(turn.wait for turn in episode)
 
 
-class _Shell:
+class _Run:
     def __init__(self, simulation: Simulation, policy: str) -> None:
         self._simulation, self._draws = simulation, simulation.draws
-        self._scheduler = Scheduler(simulation.engines, policy)
+        self._scheduler = scheduler.Scheduler(simulation.engines, policy)
         self._meter = Meter(self._scheduler.engines, 0.0)
-        # Real engines report every token. This is close enough for any policy, and far quicker.
+        # Real engines report every token. 32 reports for a typical turn serve any policy, and are far quicker.
         lengths = [turn.length for draw in self._draws for episode in draw.turns() for turn in episode]
-        typical = np.minimum(lengths, simulation.max_new_tokens).mean()
-        self._engines = [
-            Roofline[Turn](specs, max(int(typical) // 32, 1)) for specs in simulation.drafting_engines()
-        ]
+        report_every = max(int(np.minimum(lengths, simulation.max_new_tokens).mean()) // 32, 1)
+        self._engines = [Roofline[Turn](specs, report_every) for specs in simulation.drafting_engines()]
         self._agents = Agents(self._scheduler, simulation.lockstep)
-        self._events: list[tuple[float, int]] = []
-        self._next = [math.inf] * len(self._engines)
-        self._ready: deque[Delivery] = deque()
-        self._placed: deque[Group] = deque()
+        self._events: list[tuple[float, int]] = []  # a heap of (time, engine); stale unless in `_next_times`
+        self._next_times = [math.inf] * len(self._engines)
+        self._closed_batches: deque[Delivery] = deque()
+        self._ready_groups: deque[Group] = deque()
         self._now = 0.0
 
     def steps(self) -> Iterator[Step]:
@@ -145,11 +135,11 @@ class _Shell:
         kept = [number for number, draw in enumerate(self._draws) if draw.kept]
         for first in range(0, len(kept), simulation.groups):
             self._scheduler.ask(batching)
-            self._carry_out()
+            self._run_commands()
             left = self._train_on_early_parts(kept[first : first + simulation.groups])
-            while not self._ready:
+            while not self._closed_batches:
                 self._next_event()
-            delivery, after = self._ready.popleft(), self._meter.read(self._now)
+            delivery, after = self._closed_batches.popleft(), self._meter.read(self._now)
             metrics = self._meter.metrics(delivery, before, after)
             metrics["tokens_per_step"] = simulation.tokens_per_step
             yield Step(delivery, metrics, self._meter.take_loads(), self._now + left)
@@ -157,7 +147,7 @@ class _Shell:
             self._train(left)
             if simulation.update_weights:
                 self._scheduler.pause()
-                self._carry_out()
+                self._run_commands()
                 for engine in self._engines:
                     engine.prefixes = Prefixes()
                 self._scheduler.resume()
@@ -170,14 +160,14 @@ class _Shell:
         for first in range(0, len(numbers), size):
             self._train(seconds)
             count = min(size, len(numbers) - first)
-            while len(self._placed) < count:
+            while len(self._ready_groups) < count:
                 self._next_event()
-            share = sum(tokens[self._placed.popleft().number] for _ in range(count)) / total
+            share = sum(tokens[self._ready_groups.popleft().number] for _ in range(count)) / total
             seconds = share * simulation.train_seconds
         return seconds
 
     def _tokens(self, draw: Draw) -> int:
-        """Those that a trainer reads: each chain, which its last turn holds."""
+        """The tokens that a trainer reads: those of each chain, whose last turn holds them all."""
         return sum(
             turn.given + min(turn.length, self._simulation.max_new_tokens)
             for episode in draw.turns()
@@ -199,27 +189,27 @@ class _Shell:
             self._now = max(self._now, time)
             while self._agents.next_time() == time:
                 self._agents.advance()
-            self._carry_out()
+            self._run_commands()
             return
         time, index = heapq.heappop(self._events)
-        if time == self._next[index]:
-            self._now, self._next[index] = max(self._now, time), math.inf
+        if time == self._next_times[index]:
+            self._now, self._next_times[index] = max(self._now, time), math.inf
             for gain in self._engines[index].advance():
-                self._gained(gain, stopped=False)
-            self._carry_out(index)
+                self._record(gain, stopped=False)
+            self._run_commands(index)
 
-    def _gained(self, gain: Gain[Turn], *, stopped: bool) -> None:
-        sample, state = gain.key, gain.key.running_on
-        self._scheduler.advance(sample, gain.tokens)
+    def _record(self, gain: Gain[Turn], *, stopped: bool) -> None:
+        turn, state = gain.key, gain.key.running_on
+        self._scheduler.advance(turn, gain.tokens)
         self._meter.work.prefill_tokens += gain.prefill_tokens
         self._meter.work.cached_tokens += gain.cached_tokens
         if gain.finished or stopped:
             assert state is not None
-            reason = "length" if sample.length == sample.budget else "stop"
-            self._scheduler.end(sample, reason if gain.finished else "abort")
+            reason = "length" if turn.length == turn.budget else "stop"
+            self._scheduler.end(turn, reason if gain.finished else "abort")
             self._meter.observe(state, self._now)
-            if sample.finish_reason:
-                self._agents.ended(sample, self._now)
+            if turn.finish_reason:
+                self._agents.ended(turn, self._now)
 
     def _start(self, turn: Turn, engine: Roofline[Turn]) -> None:
         if turn.group.call.agents:
@@ -228,38 +218,38 @@ class _Shell:
             length, reuse = self._draws[turn.group.number].lengths[turn.index], None
         engine.add(turn, turn.size, min(length, turn.budget) - turn.length, self._now, reuse)
 
-    def _carry_out(self, *changed: int) -> None:
+    def _run_commands(self, *changed: int) -> None:
         touched, withdrawn = set(changed), []
         while commands := self._scheduler.commands():
             for command in commands:
                 match command:
-                    case Start(sample, state):
-                        self._start(sample, self._engines[state.index])
+                    case scheduler.Start(turn, state):
+                        self._start(turn, self._engines[state.index])
                         self._meter.observe(state, self._now)
                         touched.add(state.index)
-                    case Stop(sample):
-                        if gain := self._engines[sample.engine].remove(sample, self._now):
-                            self._gained(gain, stopped=True)
-                        touched.add(sample.engine)
-                    case Fetch(batching, numbers):
+                    case scheduler.Stop(turn):
+                        if gain := self._engines[turn.engine].remove(turn, self._now):
+                            self._record(gain, stopped=True)
+                        touched.add(turn.engine)
+                    case scheduler.Fetch(batching, numbers):
                         draws = [(number, self._draws[number]) for number in numbers]
                         prompts = [Prompt(row, draw.key, range(draw.prompt_tokens)) for row, draw in draws]
                         self._scheduler.issue(batching, prompts)
-                    case Begin(group):
+                    case scheduler.Begin(group):
                         self._agents.begin(group, self._draws[group.number].episodes, self._now)
-                    case Withdraw(group):
+                    case scheduler.Withdraw(group):
                         withdrawn.append(group)
-                    case Score(group):
+                    case scheduler.Score(group):
                         self._scheduler.judge(group, "kept" if self._draws[group.number].kept else "filtered")
-                    case GroupReady(group):
-                        self._placed.append(group)
-                    case BatchClosed(_, delivery):
-                        self._ready.append(delivery)
+                    case scheduler.GroupReady(group):
+                        self._ready_groups.append(group)
+                    case scheduler.BatchClosed(_, delivery):
+                        self._closed_batches.append(delivery)
         for group in withdrawn:
             self._agents.withdraw(group, self._now)
         for index in touched:
             time = self._engines[index].next_time()
-            if time != self._next[index]:
-                self._next[index] = time
+            if time != self._next_times[index]:
+                self._next_times[index] = time
                 if time < math.inf:
                     heapq.heappush(self._events, (time, index))

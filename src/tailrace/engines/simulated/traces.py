@@ -28,9 +28,7 @@ MAX_SEQUENCES, MAX_TOKENS = 256, 350_000  # what an H100 holds beside 8B paramet
 class Trace:
     prompt_tokens: Sequence[int]
     lengths: Sequence[Sequence[int]]  # of each prompt's responses
-    episodes: Sequence[
-        Sequence[RecordedEpisode]
-    ] = ()  # of each prompt, where those responses are agents' turns
+    episodes: Sequence[Sequence[RecordedEpisode]] = ()  # of each prompt, where the responses are turns
 
     @staticmethod
     def of(samples: Iterable[tuple[Hashable, int, int]]) -> "Trace":
@@ -81,7 +79,7 @@ class Trace:
         for prompt in order:
             if not missing and (keep_rate == 1 or not (spare := spare - 1)):
                 break
-            # Past the last batch there are only rejects, for the groups that are launched in case.
+            # Past the last batch come only filtered groups, for those that the scheduler starts as spares.
             kept = missing > 0 and random.random() < keep_rate
             missing -= kept
             picks = list(itertools.islice(responses[prompt], n))
@@ -124,21 +122,15 @@ def _file_trace(path: Path) -> Trace:
         if cells.get("prompt_tokens", "").casefold() == "nan":
             del cells["prompt_tokens"]
         found.append((f"{path}, line {line}", defaultdict(str, cells)))
-    count = count_reader(
-        {name: [cells[name] for _, cells in found] for name in ("prompt_tokens", "response_tokens")}
-    )
-    samples = [
-        (
-            cells["prompt_id"],
-            count("prompt_tokens", cells["prompt_tokens"], place)
-            if cells["prompt_tokens"]
-            else PROMPT_TOKENS,
-            count("response_tokens", cells["response_tokens"], place),
-        )
-        for place, cells in found
-    ]
+    names = "prompt_tokens", "response_tokens"
+    count = count_reader({name: [cells[name] for _, cells in found] for name in names})
+    samples = []
+    for place, cells in found:
+        given = cells["prompt_tokens"]
+        size = count("prompt_tokens", given, place) if given else PROMPT_TOKENS
+        samples.append((cells["prompt_id"], size, count("response_tokens", cells["response_tokens"], place)))
     trace = Trace.of(samples)
-    # A file of single turns may well have a column of that name, with nothing to tell in it.
+    # A file of single responses may have a `turn` column too, with one value throughout.
     if len({cells["turn"] for _, cells in found}) < 2 or not {"sample", "wait_seconds"} & set(header):
         return trace
     _check_columns(path, header, sample=1, turn=1, prompt_tokens=1, wait_seconds=0)
@@ -166,11 +158,9 @@ def _episodes(
         if not (number := _number(cells["turn"])).is_integer():
             raise InputError(f"{place}: turn must be a whole number, not {cells['turn']!r:.40}")
         turn = int(number)
-        wait = 0.0 if cells["wait_seconds"].casefold() in _NO_WAIT else _number(cells["wait_seconds"])
-        if math.isnan(wait):
-            raise InputError(
-                f"{place}: wait_seconds must be a number of seconds, not {cells['wait_seconds']!r:.40}"
-            )
+        cell = cells["wait_seconds"]
+        if math.isnan(wait := 0.0 if cell.casefold() in _NO_WAIT else _number(cell)):
+            raise InputError(f"{place}: wait_seconds must be a number of seconds, not {cell!r:.40}")
         turns = prompts.setdefault(prompt, {}).setdefault(cells["sample"], {})
         if turn in turns:
             raise InputError(f"{place}: this prompt_id and sample already have a turn {turn}")
