@@ -3,12 +3,15 @@ BIN := .venv/bin
 PEERS := .venv-interop/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
+# Tests start hundreds of Python processes, each of which would otherwise compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # `make bench-NAME` runs benchmarks/NAME.py. A benchmark joins the list of the environment that it needs.
 BENCH := bench-servers bench-pipeline bench-generation bench-collectives bench-policies bench-real_policies bench-overhead \
 	bench-scores bench-weights bench-episodes bench-training
 BENCH_WITH_PEERS := bench-plans bench-containers bench-store bench-prompts bench-trl
 
-.PHONY: demo grpo agent test test-ray test-chaos test-vllm test-interop test-wheel test-gpu lint bench bench-gpu \
+.PHONY: demo grpo agent test test-slow test-ray test-chaos test-vllm test-interop test-wheel test-gpu lint bench bench-gpu \
 	test-sglang test-oldest $(BENCH) $(BENCH_WITH_PEERS)
 # Benchmarks would disturb each other's timings.
 .NOTPARALLEL:
@@ -66,8 +69,15 @@ agent: .venv/installed
 # Triton reads TRITON_INTERPRET as it is imported, so the tests of its kernels get a process of their own.
 TRITON_TESTS := tests/engines/test_kernel.py tests/engines/test_graphs.py
 
+# The suites that need more than .venv, or kill processes at random, have their own targets below.
+OWN_TARGET := chaos or gpu or sglang or triton or vllm
+PARALLEL := --numprocesses 2 --dist loadfile
+
 test: .venv/installed
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q $(PARALLEL) -m 'not (slow or $(OWN_TARGET))'
+
+test-slow: .venv/installed
+	$(BIN)/pytest -q $(PARALLEL) -m 'slow and not ($(OWN_TARGET))'
 	TRITON_INTERPRET=1 $(BIN)/pytest -q $(TRITON_TESTS) -m triton
 
 test-gpu: .venv/installed
