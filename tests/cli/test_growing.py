@@ -1,6 +1,7 @@
 """A run grows to what a fresh run with the larger numbers would hold."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -83,3 +84,11 @@ def test_a_run_of_the_first_release_grows_and_is_scored(command, tiny_model):
     assert (summary["samples"], summary["rewarded"], len(command.seeds)) == (12, 12, 8)
     assert after.loc[before.index, list(before)].equals(before)
     assert json.loads(Path("run/run.json").read_text())["version"] == 1
+
+
+def test_the_report_of_a_grown_run_has_each_group_once_with_its_current_rewards(run, command):
+    command.summary("-n", 2, "--limit", 4, "--score", "number", "--answer-column", "other")
+    summary = command.summary("-n", 4, "--score", "number")
+    assert run("report", "run")[0] == 0
+    words = " ".join(re.sub("<[^>]*>", " ", Path("run/report.html").read_text()).split())
+    assert "24 in 6 groups" in words and f"Reward {summary['reward']:.3g} ±" in words

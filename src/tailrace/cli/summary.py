@@ -14,7 +14,7 @@ from tailrace.cli import terminal
 from tailrace.cli.rewards import summarize_rewards
 from tailrace.runs import RunReader
 from tailrace.runs.layout import Json
-from tailrace.runs.rows import cells
+from tailrace.runs.reader import cells_of
 from tailrace.runs.work import total_work
 
 PLANNED = 16_384  # the first rows stand for a trainer's batch
@@ -82,7 +82,7 @@ def _read(run: RunReader, prompt_columns: Collection[str]) -> _Rows:
         # A prompt's own `reward` becomes `prompt_reward` only in the batches where the agent gave one too.
         is_agents = has_agent and ("reward" not in prompt_columns or "prompt_reward" in present)
         if "reward" in present and ("score" in run.settings or is_agents):
-            rewards = np.array(cells(shard, "reward", len(shard)), float)
+            rewards = np.array(cells_of(shard, "reward"), float)
         parts.append(
             (*(shard[name].to_numpy() for name in plain), prompts, responses, written, turns, rewards)
         )

@@ -7,7 +7,7 @@ folder as one table. Importing this package loads neither torch nor pyarrow. Rea
 - `journal`: a line for each batch.
 - `run`: `Run`, the writer. `revisable` adds what the command needs to grow a run or score it again.
 - `shards`: a batch as a shard, in the schema of the others.
-- `reader`: `RunReader`. `rows` reads a shard's cells, and `work` sums what the engines reported.
+- `reader`: `RunReader`. `work` sums what the engines reported.
 - `report`: the folder as an HTML page.
 """
 

@@ -1,5 +1,6 @@
 """Reading a run folder, without its lock and without torch."""
 
+import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -38,6 +39,15 @@ class RunReader:
         """The rows of one batch."""
         with layout.open_shard(self.path, number) as file:
             return read_table(file, columns)
+
+
+def cells_of(shard: "pa.Table", name: str) -> list[object]:
+    """A column's values, parsed where they are stored as JSON text. All are None if there is no such column."""
+    if name not in shard.column_names:
+        return [None] * len(shard)
+    described = json.loads(shard.schema.metadata[b"tailrace"])["columns"]
+    values = shard[name].to_pylist()
+    return list(map(json.loads, values) if {"name": name, "kind": "json"} in described else values)
 
 
 def check_shard(folder: Path, entry: Entry) -> None:

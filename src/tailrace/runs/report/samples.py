@@ -11,8 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tailrace.runs import rows as stored
-from tailrace.runs.reader import RunReader
+from tailrace.runs.reader import RunReader, cells_of
 from tailrace.runs.report.charts import HUGE, Floats, Ints, means
 from tailrace.runs.report.text import cut
 
@@ -178,7 +177,7 @@ def cells(table: pa.Table, name: str) -> list[object]:
                 return [restored(item) for item in cell]
         return cell
 
-    values = stored.cells(table, name, len(table))
+    values = cells_of(table, name)
     return list(map(restored, values)) if pa.types.is_string(table[name].type) else values
 
 
