@@ -109,14 +109,15 @@ def test_the_columns_and_metrics_are_those_of_real_rollouts():
         return [1.0] * len(group)
 
     columns, metrics, tokenizer = set(), set(), chatty.tokenizer()
-    prompts = tr.read_prompts([{"prompt": "What is 2 + 3?"}], tokenizer=tokenizer)
+    prompts = tr.Prompts.mix({"NAME": tr.read_prompts([{"prompt": "What is 2 + 3?"}], tokenizer=tokenizer)})
     agent = tr.agents.tools([chatty.add])
     simulated = tr.engines.Simulated(lambda prompt, seed: 3)
     for engine, options in [(Scripted(flops_per_token=1), {}), (simulated, {"agent": agent})]:
         with tr.Rollout([engine], n=2, tokenizer=tokenizer, peak_flops=1e12, **options) as rollout:
             with rollout.paused():
                 pass
-            for batch in rollout.stream(prompts, groups=1, score=score, baseline=not options):
+            others = {"curriculum": tr.Curriculum()} if options else {"baseline": True}
+            for batch in rollout.stream(prompts, groups=1, score=score, **others):
                 columns |= set(batch.columns) - {"prompt"}
                 metrics |= {re.sub(r"^idle_share/\d+", "idle_share/ENGINE", key) for key in rollout.metrics}
     assert set(names("Column")) == columns
