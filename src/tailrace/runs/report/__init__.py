@@ -8,7 +8,7 @@ Read in this order:
 - `history`: what the journal says.
 - `samples`: the shards' numbers, as arrays by sample and by group.
 - `results`: both together, with each group's outcome.
-- `overview`: the figures and charts that a page opens with.
+- `rewards`, `overview`: the figures and charts that a page opens with.
 - `groups`, `conversation`: which groups are shown, and their text.
 - `matching`, `comparison`: the prompts that runs share, and how they changed.
 - `timeline`, `charts`: numbers to shapes.

@@ -1,4 +1,4 @@
-"""Shapes for the page's charts. Places are percentages, from the left and from the bottom."""
+"""The page's figures, and shapes for its charts. Places are percentages, from the left and from the bottom."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -12,6 +12,7 @@ from tailrace.runs.report import text
 Floats = NDArray[np.float64]
 Ints = NDArray[np.integer]
 
+MAX_BARS = 48
 MAX_POINTS = 120  # of a line
 FEW_POINTS = 30  # of a line among others, whose noise would hide them; also the most that get a dot each
 HUGE = 1e100  # larger values count as infinite, so that no sum or square overflows
@@ -23,6 +24,13 @@ class Curve(NamedTuple):
 
     def finite(self) -> "Curve":
         return Curve(self.x[abs(self.y) < HUGE], self.y[abs(self.y) < HUGE])
+
+
+class Figure(NamedTuple):
+    label: str
+    value: str
+    note: str = ""
+    is_bad: bool = False
 
 
 class Tick(NamedTuple):

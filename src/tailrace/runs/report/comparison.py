@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tailrace.runs.report import charts, groups, matching, overview
-from tailrace.runs.report.charts import Chart
+from tailrace.runs.report.charts import Chart, Figure
 from tailrace.runs.report.groups import Group
-from tailrace.runs.report.overview import Figure, Measure
+from tailrace.runs.report.overview import Measure
 from tailrace.runs.report.results import Estimate, Results, estimate
 from tailrace.runs.report.text import cut
 
@@ -84,7 +84,7 @@ def _charts(runs: Sequence[Run]) -> Iterator[Chart | None]:
         own = overview.own_metrics(run.results)[: overview.MAX_OWN_METRICS]
         measures = {name: Measure(run.results.history.curve(name), from_zero=False) for name in own}
         main = overview.measures(run.results)
-        for title, measure in (main | measures | main).items():
+        for title, measure in (main | measures | main).items():  # ours come first, and keep their titles
             by_title.setdefault(title, {})[run.name] = measure
     colors = {run.name: run.color for run in runs}
     unit = "step" if any(run.results.unit == "step" for run in drawn) else "batch"

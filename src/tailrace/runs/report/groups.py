@@ -123,22 +123,19 @@ def _in_turns(results: Results) -> Ints:
     """All groups, in an order of which any start is a fair choice.
 
     Each filter and each source takes a turn at giving one of its groups, drawn at random. With 9,000 all wrong,
-    990 mixed and 10 all right, the first 100 are 45, 45 and all 10. The whole run and its last batch take turns too.
+    990 mixed and 10 all right, the filters alone would give 45, 45 and all 10 of the first 100. The last batch and the
+    whole run take turns too.
     """
     count = len(results.groups.size)
     shuffled = np.random.default_rng(0).permutation(count)
-    kinds: Iterable[Flags] = itertools.chain(
-        filters(results).values(),
-        [np.ones(count, bool)],
-        [results.batch_of == results.batch_of.max(initial=0)],
-    )
+    last_batch = results.batch_of == results.batch_of.max(initial=0)
     turn = np.full(count, np.inf)
 
     def take_turns(flags: Flags, every: int) -> None:
         own = shuffled[flags[shuffled]]
         turn[own] = np.minimum(turn[own], every * np.arange(len(own)))
 
-    for flags in kinds:
+    for flags in (*filters(results).values(), last_batch, np.ones(count, bool)):
         take_turns(flags, 1)
     for source in range(len(results.sources)):  # all sources together weigh as much as one filter
         take_turns(results.source_of == source, len(results.sources))
@@ -149,9 +146,7 @@ def _in_turns(results: Results) -> Ints:
 def _siblings(results: Results, group: int, most: int) -> list[int]:
     """A group's samples from the best reward down. Of too many: the longest, one cut short, and an even spread."""
     members = results.groups.members(group)
-    members = members[
-        np.argsort(-results.samples.reward[members], kind="stable")
-    ]  # unknown rewards come last
+    members = members[np.argsort(-results.samples.reward[members], kind="stable")]  # NaN sorts last
     scored = results.groups.scored[group]
     notable = [0, max(scored - 1, 0), np.nan_to_num(results.samples.tokens[members]).argmax()]
     notable += [results.cut[members].argmax(), len(members) - 1]

@@ -34,17 +34,14 @@ class Prompts:
         self.results = results
         self._hashes: dict[str, Ints | None] = {}
         batch = int(results.batch_of[0])
-        names = [
-            name for name in groups.column_names(results, batch) if name not in groups.OURS | groups.PER_TOKEN
-        ]
+        ours = groups.OURS | groups.PER_TOKEN
+        names = [name for name in groups.column_names(results, batch) if name not in ours]
         table = results.run.shard(batch, names)
         self.columns = [name for name in names if _is_text(table[name].type)]
-        sizes = {name: table[name].nbytes / len(table) - 4 for name in self.columns}  # 4 bytes are its offset
-        longer = [
-            name
-            for name in sorted(sizes, key=lambda name: -sizes[name])
-            if sizes[name] >= conversation.SHORTEST_PROMPT
-        ]
+        # Without a column of a known name, the longest text stands for the prompt. Arrow adds 4 bytes a cell.
+        least = (conversation.SHORTEST_PROMPT + 4) * len(table)
+        longer = [name for name in self.columns if table[name].nbytes >= least]
+        longer.sort(key=lambda name: -table[name].nbytes)
         named = conversation.prompt_column(self.columns)
         self.main = named or next((name for name in longer if self.hashes(name) is not None), None)
 
@@ -75,17 +72,16 @@ class Prompts:
 
 
 def match(first: Prompts, second: Prompts) -> Matches:
-    """The main text may be only a part of the prompt: "Which is true?" beside a column of `choices`.
+    """Pair the runs' rewards by prompt.
 
+    The main text may be only a part of the prompt: "Which is true?" beside a column of `choices`.
     So another column joins the key if it tells some groups apart and keeps at least half of the matches. That
     takes `choices`, and leaves an `id` that follows each file's order.
     """
     runs = (first, second)
-    texts = [run.hashes(run.main) if run.main else None for run in runs]
-    by_text = all(one is not None for one in texts)
-    keys = [
-        one for one in (texts if by_text else [run.hashes("prompt_ids") for run in runs]) if one is not None
-    ]
+    keys = [found for run in runs if run.main and (found := run.hashes(run.main)) is not None]
+    if not (by_text := len(keys) == 2):
+        keys = [found for run in runs if (found := run.hashes("prompt_ids")) is not None]
     for name in first.columns if by_text else []:
         if all(_distinct([key]) == len(key) for key in keys):
             break

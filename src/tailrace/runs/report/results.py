@@ -81,14 +81,6 @@ class Results:
         """Of all groups, or of those chosen."""
         return self.by_batch(self.batch_of[chosen], self.groups.reward[chosen])
 
-    def teaching_nothing(self) -> tuple[Floats, Floats]:
-        """By batch: the groups that teach nothing, and all groups. Those that `keep` refused count in both."""
-        filtered, known = np.array(self.history.filtered), ~np.isnan(self.equal)
-        equal, judged = (
-            np.bincount(self.batch_of[known], weights, len(filtered)) for weights in (self.equal[known], None)
-        )
-        return equal + filtered, judged + filtered
-
 
 def _is_from_the_command(run: RunReader) -> bool:
     """Whether `tailrace rollout` wrote the settings, which then hold the fingerprint of its prompts."""
