@@ -95,8 +95,8 @@ def match(first: Prompts, second: Prompts) -> Matches:
     _, here, there = np.intersect1d(before.key, after.key, assume_unique=True, return_indices=True)
     order = np.argsort(before.group[here])  # since hashes differ from one process to the next
     here, there = here[order], there[order]
-    found = before.group[here], after.group[there], before.reward[here], after.reward[there]
-    return Matches(*found, len(before.key), len(after.key), by_text)
+    paired = before.group[here], after.group[there], before.reward[here], after.reward[there]
+    return Matches(*paired, len(before.key), len(after.key), by_text)
 
 
 class _Rewards(NamedTuple):
