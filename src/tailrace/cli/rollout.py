@@ -136,19 +136,7 @@ def rollout(
     table, column = open_table(sources, prompt_column, layout, encoding, prompt_format)
     with redirect_stdout(sys.stderr):  # standard output is the summary's, whatever the user's code prints
         act = None if agent is None else functions.load("--agent", agent, ("episode", "row"))
-        scoring = (
-            None
-            if score is None
-            else choose_score(
-                score,
-                table,
-                limit,
-                answer_column=answer_column,
-                timeout=score_timeout,
-                stop=stop,
-                has_agent=bool(agent),
-            )
-        )
+        scoring = choose_score(table, options, stop)
     known = look_up(model)
 
     from tailrace.cli.recorder import Recorder
@@ -214,7 +202,7 @@ def rollout(
 
 
 def _check_options(given: Settings) -> None:
-    """Those that are not None. `Sampling` and `choose_score` check their own."""
+    """Those that are not None. `Sampling` checks its own."""
     for name in COUNTS:
         whole_number(terminal.flag(name), given.get(name, 1), 1)
     for name in ("patience", "max_tool_seconds", "score_timeout"):

@@ -52,12 +52,10 @@ def fill(
 ) -> Missing:
     """Bring each prompt to `n` samples, which the display calls `noun`. With none to draw, no engine starts."""
     counts = _count_samples(recorder, len(prompts))
-    lacking = {
-        count: np.flatnonzero(counts == count).tolist() for count in np.unique(counts[counts < n]).tolist()
-    }
-    subsets = [
-        Subset(prompts, rows, count) for count, rows in lacking.items() if not _all_skipped(prompts, rows)
-    ]
+    subsets = []
+    for count in np.unique(counts[counts < n]).tolist():
+        if not _all_skipped(prompts, rows := np.flatnonzero(counts == count).tolist()):
+            subsets.append(Subset(prompts, rows, first_sample=count))
     if subsets:
         total = sum(len(subset.rows) * (n - subset.first_sample) for subset in subsets)
         with rollout, terminal.showing(rollout.progress, lambda: recorder.mean_reward, total, noun):
@@ -113,9 +111,8 @@ def _record_stream(
                 metrics = {"time": now, "seconds": now - rollout.metrics.get("time", 0)}
                 add(finished, metrics, failures, scoring=False)
         # A stream raises if all its prompts fail. Prompts that fail every time must not keep the run from growing.
-        if not (
-            recorder.run.batches and failures and set(subset.rows) <= {*failures, *subset.prompts.skipped}
-        ):
+        all_failed = failures and set(subset.rows) <= {*failures, *subset.prompts.skipped}
+        if not (all_failed and recorder.run.batches):
             raise
     else:
         if last := {group: reason for group, reason in rollout.failures.items() if group not in recorded}:

@@ -44,10 +44,8 @@ class _BuiltIn(Score):
         texts = _last_turns(samples, tokenizer) if self._has_agent else samples["response"]
         for stop in self._stop:  # a response ends with its stop string, which is no part of the answer
             texts = [text.partition(stop)[0] for text in texts]
-        return [
-            Scored({"reward": [float(checks[group](text))]})
-            for group, text in zip(groups, texts, strict=True)
-        ]
+        rewards = [float(checks[group](text)) for group, text in zip(groups, texts, strict=True)]
+        return [Scored({"reward": [reward]}) for reward in rewards]
 
 
 class _Function(Score):
@@ -76,21 +74,18 @@ class _Function(Score):
         self._scorer.close()
 
 
-def choose_score(
-    name: str,
-    table: PromptTable,
-    limit: int | None,
-    *,
-    answer_column: str | None,
-    timeout: float | None,
-    stop: list[str],
-    has_agent: bool,
-) -> Score:
+def choose_score(table: PromptTable, options: Settings, stop: list[str]) -> Score | None:
+    """`options` are those of the command that are not None."""
+    name, column = options.get("score"), options.get("answer_column")
+    if name is None:
+        return None
     if name in BUILT_IN:
-        return _BuiltIn(name, Answers(table, answer_column), range(table.size)[:limit], stop, has_agent)
+        rows = range(table.size)[: options.get("limit")]
+        return _BuiltIn(name, Answers(table, column), rows, stop, has_agent="agent" in options)
     if ":" not in name:
         raise InputError(f"--score must be {', '.join(BUILT_IN)} or MODULE:FUNCTION, not {name!r}")
-    return _Function(name, table, None if answer_column is None else Answers(table, answer_column), timeout)
+    answers = None if column is None else Answers(table, column)
+    return _Function(name, table, answers, options.get("score_timeout"))
 
 
 def _last_turns(episodes: "Batch", tokenizer: Tokenizer) -> list[str]:

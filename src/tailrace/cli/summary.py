@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from rich.filesize import decimal
 
 from tailrace.balance import plan
 from tailrace.cli import terminal
@@ -162,9 +163,7 @@ def show(summary: Summary, folder: Path) -> None:
     ranks = [(index, *rank.values()) for index, rank in enumerate(summary["ranks"])]
     out.print(terminal.table(["rank", unit, "tokens", "micro-batches"], ranks))
     packed, padded = summary["packed_bytes"], summary["padded_bytes"]
-    out.print(
-        f"Token ids: {terminal.size(packed)} packed, {terminal.size(padded)} padded ({padded / packed:.1f}x)"
-    )
+    out.print(f"Token ids: {decimal(packed)} packed, {decimal(padded)} padded ({padded / packed:.1f}x)")
     if summary["skipped"]:
         out.print(f"\nSkipped {summary['skipped']:,} of {summary['prompts']:,} prompts as too long")
     out.print(f"\nSamples are in {terminal.plain(str(folder / 'samples'))}")

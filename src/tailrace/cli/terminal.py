@@ -87,13 +87,5 @@ def _engines(state: Progress) -> Table:
     return table(["engine", "running", "tokens", "tokens/s", "idle", ""], rows)
 
 
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} TB"
-
-
 def flag(name: str) -> str:
     return f"-{name}" if len(name) == 1 else "--" + name.replace("_", "-")
