@@ -99,11 +99,16 @@ def test_every_layout_reads_the_same_however_it_was_saved(read, name, saving):
     assert list(read(name + ".gz" * (saving == "gzip"), SAVINGS[saving](TEXTS[name]))) == expected
 
 
-@pytest.mark.parametrize("name", ["p.jsonl", "p.json", "indented.json", "p.csv", "wrapped.json"])
-def test_rows_may_span_the_pieces_of_a_file(read, monkeypatch, name):
-    for size in range(20, 60):
-        monkeypatch.setattr(text, "PIECE", size)
-        assert list(read(name, TEXTS[name])) == ROWS
+def test_an_array_on_one_line_may_be_longer_than_a_row(read, monkeypatch):
+    monkeypatch.setattr(text, "MAX_ROW", 100)
+    assert list(read("p.json", json.dumps(ROWS * 5))) == ROWS * 5
+
+
+def test_json_values_may_share_lines_or_be_prompts_themselves(read):
+    assert list(read("p.jsonl", jsonl(ROWS[:1]) + "".join(map(json.dumps, ROWS[1:])))) == ROWS
+    for content in (jsonl([CHAT, [3], "a"]), json.dumps([CHAT, [3], "a"], indent=1)):
+        assert [row["prompt"] for row in read("p.json", content)] == [CHAT, [3], "a"]
+    assert list(read("p.json", json.dumps(CHAT, indent=1))) == [{"prompt": CHAT}]
 
 
 VERL = {"data_source": "math", "prompt": CHAT, "reward_model": {"style": "rule", "ground_truth": "4"}}
@@ -193,9 +198,7 @@ def test_a_file_that_is_rewritten_is_never_mixed_with_the_old(tmp_path, read):
             use()
 
 
-@pytest.mark.parametrize(
-    ("name", "write"), [("p.jsonl", jsonl), ("p.json", json.dumps), ("p.csv", delimited)]
-)
+@pytest.mark.parametrize(("name", "write"), [("p.jsonl", jsonl), ("p.csv", delimited)])
 def test_a_text_file_is_not_held_in_memory(tmp_path, name, write):
     size = (tmp_path / name).write_text(write([{"prompt": "a" * 10_000}] * 1000))
     tracemalloc.start()

@@ -175,7 +175,7 @@ def test_tools_that_the_system_message_lists_are_not_shown_twice():
     ("row", "column"),
     [
         ({"question": Q, "context": "Zinc is one."}, "context"),
-        ({"question": Q, "passage": "Zinc is one."}, "passage"),
+        ({"question": Q, "passage": "锌是金属。"}, "passage"),
         ({"text": Q, "test_list": ["assert f(1)"]}, "test_list"),
         ({"question": Q, "options": {"temperature": 1}}, "options"),
         ({"question": Q, "tools": ["search"]}, "tools"),

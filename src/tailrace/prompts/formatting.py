@@ -14,10 +14,18 @@ from tailrace._prompt_rows import Cell
 from tailrace.errors import InputError
 from tailrace.prompts import choices
 from tailrace.prompts.cells import as_text, is_missing, parsed
-from tailrace.prompts.messages import Content, holds_chat, question_of, read_content, with_question
+from tailrace.prompts.messages import (
+    Content,
+    holds_chat,
+    question_of,
+    read_content,
+    request_input,
+    with_question,
+)
 from tailrace.prompts.text import column_key
 
 _FIELD = re.compile(r"\{([^{}]+)\}")
+_TOKEN = re.compile(_FIELD.pattern + r"|\{\{?|\}\}?|[^{}]+")
 _NAME = re.compile(r"[^\W\d][\w .\[\]-]*([!:][^\s{}]*)?")  # with what Python would take for a conversion
 _LATEX = re.compile(r"(\\[a-zA-Z]{2,}(\{[^{}]*\})*|[\^_])\Z")  # `\frac{1}` or `x^`, before a brace
 _STEP = re.compile(r"[.\[\]]+")
@@ -44,8 +52,8 @@ class PromptFormat:
                 texts.append(part)
                 continue
             cell = _look_up(cells, part)
-            if holds_chat(cell):
-                messages = read_content(cell, from_arrow=from_arrow)
+            if holds_chat(given := request_input(cell)):
+                messages = read_content(given, from_arrow=from_arrow)
                 chat, text = chat or messages, question_of(messages)
             elif column_key((part.column, *part.path)[-1]) in choices.LISTS:
                 text = choices.as_lines(choices.read_choices(cell)) or as_text(cell)
@@ -80,24 +88,16 @@ def find_field(name: str, columns: Sequence[str]) -> Field | None:
 
 
 def _parse(text: str, columns: Sequence[str]) -> Iterator[str | Field]:
-    at, single = 0, 0  # `single` counts the open braces that are text, whose `}}` is two of them
-    while at < len(text):
-        found = _FIELD.match(text, at)
-        if found and (field := _field(found, columns)):
-            yield field
-            at = found.end()
-        elif found:
-            yield found[0]
-            at = found.end()
-        elif text.startswith("{{", at) or (text.startswith("}}", at) and not single):
-            yield text[at]
-            at += 2
+    at, single = 0, 0  # `single` counts the open braces that are text: after `{"a": {`, `}}` closes two
+    while token := _TOKEN.match(text, at):
+        at = token.end()
+        if token[1]:
+            yield _field(token, columns) or token[0]
+        elif token[0] == "{{" or (token[0] == "}}" and not single):
+            yield token[0][0]
         else:
-            single = max(single + (text[at] == "{") - (text[at] == "}"), 0)
-            plain = re.match(r"[^{}]+|.", text[at:], re.S)
-            assert plain
-            yield plain[0]
-            at += plain.end()
+            single = max(single + token[0].count("{") - token[0].count("}"), 0)
+            yield token[0]
 
 
 def _field(found: re.Match[str], columns: Sequence[str]) -> Field | None:

@@ -1,4 +1,4 @@
-"""The rows of JSON, delimited and plain text, each with the line where it begins. None holds a whole file."""
+"""The rows of JSON, delimited and plain text, each with the line where it begins."""
 
 import itertools
 import json
@@ -6,15 +6,14 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
+from tailrace._prompt_rows import Cell
 from tailrace.errors import InputError
-from tailrace.prompts import text as texts
 from tailrace.prompts.cells import TOO_DEEP
-from tailrace.prompts.text import column_key, delimited, lines, split_header, too_large
+from tailrace.prompts.text import DELIMITERS, TITLE_LINES, column_key, delimited, split_header
 from tailrace.prompts.warning import WarnOnce
 
-Rows = Iterator[tuple[int, dict[str, Any], str | None]]  # line, cells, and their JSON where it is at hand
+Rows = Iterator[tuple[int, Cell, str | None]]  # a line's number, the row, and its JSON if the file has it
 LAYOUTS = ("parquet", "json", "csv", "text")
 SUFFIXES = {
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
@@ -24,7 +23,7 @@ SUFFIXES = {
 }
 _TOTAL = re.compile(r"((grand |sub-? ?)?totals?|sum|average|mean)( \w+s| \(.*\))?:?", re.I)
 _NUMBER = re.compile(r"=.*|\D{0,2}\d[\d\s.,']*\D{0,2}")  # `=SUM(B2:B9)`, `$1,200`, `85 %`
-_SPACE = re.compile(r"[\s\ufeff]*")
+_FILLED = re.compile(r"[^\s\ufeff]")
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -32,15 +31,15 @@ def named_layout(path: Path) -> str | None:
     return SUFFIXES.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
-def guess_layout(path: Path, head: str, names: Collection[str]) -> str:
-    """By the file's name, except where its beginning leaves no doubt."""
-    named, head = named_layout(path), head.lstrip("\ufeff \t\n")
-    if named == "json" or re.match(r'([\[{]\s*){1,3}"', head) or (named is None and head.startswith("[")):
+def guess_layout(path: Path, head: list[str], names: Collection[str]) -> str:
+    """By the file's name, except where its first lines leave no doubt. `names` may be in a header."""
+    named, start = named_layout(path), "".join(line[:100] for line in head).lstrip()
+    if named == "json" or re.match(r'([\[{]\s*){1,3}"', start) or (named is None and start.startswith("[")):
         return "json"
     if named == "csv":
         return named
     # A spreadsheet's "Unicode text" is a .txt file with tabs, maybe below a title.
-    first, *later = head.split("\n", texts.TITLE_LINES)[: texts.TITLE_LINES]
+    first, *later = [line.strip(" \n") for line in head if line.strip()][:TITLE_LINES] or [""]
     if _is_header(path, first, names) or any(len(split_header(one, names, "\t")[1]) > 1 for one in later):
         return "csv"
     if named is None:
@@ -63,24 +62,24 @@ def _is_header(path: Path, line: str, names: Collection[str]) -> bool:
     return True
 
 
-def header_names(head: str, names: Collection[str]) -> Collection[str]:
+def header_names(head: list[str], names: Collection[str]) -> Collection[str]:
     """For a file whose columns a transform will change: unless a header has one of `names`, it is the first line."""
-    if any(split_header(line, names)[1] for line in head.split("\n", texts.TITLE_LINES)[: texts.TITLE_LINES]):
+    if any(split_header(line, names)[1] for line in head[:TITLE_LINES]):
         return names
-    cells = re.split(f"[{texts.DELIMITERS}\n]", head.lstrip("\ufeff"), maxsplit=100)
+    cells = re.split(f"[{DELIMITERS}\n]", "".join(head), maxsplit=100)
     return [key for cell in cells if (key := column_key(cell.strip(' "')))][:1]
 
 
-def plain_rows(path: Path, text: Iterator[str], names: Collection[str]) -> Rows:
-    filled = ((number, line.strip()) for number, line in enumerate(lines(path, text), 1) if line.strip())
+def plain_rows(path: Path, lines: Iterator[str], names: Collection[str]) -> Rows:
+    filled = ((number, line.strip()) for number, line in enumerate(lines, 1) if line.strip())
     for index, (number, line) in enumerate(filled):
-        if index or column_key(line) not in names:  # a header
+        if index or column_key(line) not in names:  # a first line such as `Prompt` is a header
             yield number, {"prompt": line}, None
 
 
-def delimited_rows(path: Path, text: Iterator[str], names: Collection[str]) -> Rows:
+def delimited_rows(path: Path, lines: Iterator[str], names: Collection[str]) -> Rows:
     advice = ": name the column with --prompt-column, or give --layout text for a prompt on each line"
-    rows = delimited(path, text, names, advice)
+    rows = delimited(path, lines, names, advice)
     line, header = next(rows)
     header = [name.strip() for name in header]
     if twice := [name for name in header if name and header.count(name) > 1]:
@@ -89,11 +88,10 @@ def delimited_rows(path: Path, text: Iterator[str], names: Collection[str]) -> R
     prompts = [index for index, name in enumerate(header) if column_key(name) in names]
     for count, (line, row) in enumerate(rows):
         if len(row) < least or any(map(str.strip, row[least:])):
+            maybe_text = ", or give --layout text" * (least == 1 or named_layout(path) != "csv")
             raise InputError(
                 f"{path}, line {line}: {len(row)} cells under a header of {least}; put a cell that holds the "
-                "delimiter or a line break in quotes"
-                + ", or give --layout text"
-                * (least == 1 or named_layout(path) != "csv")
+                f"delimiter or a line break in quotes{maybe_text}"
             )
         if not count and any(column_key(row[index]) in names for index in prompts):
             raise InputError(f"{path}, line {line}: a second header; name its column with --prompt-column")
@@ -113,9 +111,9 @@ def _is_total(row: list[str], prompts: list[int]) -> bool:
     return 0 < len(numbers) < len(cells) and all(map(_NUMBER.fullmatch, numbers))
 
 
-def json_rows(path: Path, text: Iterator[str], names: Collection[str]) -> Rows:
+def json_rows(path: Path, lines: Iterator[str], names: Collection[str]) -> Rows:
     """Values one after another, on a line each or not; or one array of them, which an object may wrap."""
-    values = _Scanner(path, text).values()
+    values = _json_lines(path, lines)
     first = list(itertools.islice(values, 2))
     if len(first) == 1 and isinstance(whole := first[0][1], dict):
         arrays = [value for value in whole.values() if isinstance(value, list)]
@@ -127,79 +125,72 @@ def json_rows(path: Path, text: Iterator[str], names: Collection[str]) -> Rows:
         yield (line, value, source) if isinstance(value, dict) else (line, {"prompt": value}, None)
 
 
-def _is_part(value: Any) -> bool:
+def _is_part(value: Cell) -> bool:
     """Whether an array that begins with this is one prompt, and not a file of them."""
     return type(value) is int or (
         isinstance(value, dict) and ({"role", "content"} <= value.keys() or {"from", "value"} == value.keys())
     )
 
 
-class _Scanner:
-    def __init__(self, path: Path, text: Iterator[str]) -> None:
-        self._path, self._text = path, text
-        self._held, self._at, self._line = "", 0, 1
-
-    def values(self) -> Rows:
-        if self._next() == "[" and not self._is_prompt():
-            self._pass(self._at + 1)
-            while self._next() != "]":
-                yield self._value()
-                if self._next() == ",":
-                    self._pass(self._at + 1)
-                elif self._next() != "]":
-                    raise self._broken("expected a comma or the array's end")
-            self._pass(self._at + 1)
-            if self._next():
-                raise self._broken("more follows the array's end")
-        while self._next():
-            yield self._value()
-
-    def _is_prompt(self) -> bool:
-        self._more()
-        with suppress(ValueError, RecursionError):
-            return _is_part(_decode(self._held[self._at + 1 :].lstrip())[0])
+def _opens_rows(text: str) -> bool:
+    """Whether a file that begins with `text` is an array of rows."""
+    if not text.startswith("["):
         return False
+    with suppress(ValueError, RecursionError):
+        return not _is_part(_decode(text, _skip_space(text, 1))[0])
+    return True
 
-    def _next(self) -> str:
-        """The next character that is not blank, or none at the end."""
-        while True:
-            self._pass(_SPACE.match(self._held, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._held) or not self._more():
-                return self._held[self._at : self._at + 1]
 
-    def _value(self) -> tuple[int, Any, str | None]:
-        while True:
-            try:
-                value, end = _decode(self._held, self._at)
-                break
-            except RecursionError:
-                raise InputError(f"{self._path}, line {self._line}: {TOO_DEEP}") from None
-            except ValueError as error:
-                # Only a fault on the last line held can come of a value that is cut short.
-                cut = "\n" not in self._held[getattr(error, "pos", 0) :]
-                if cut and len(self._held) - self._at > texts.MAX_ROW:
-                    raise too_large(self._path, self._line) from None
-                if not (cut and self._more()):
-                    raise self._broken(getattr(error, "msg", str(error)).removesuffix(" at")) from None
-        row = self._line, value, self._held[self._at : end]
-        self._pass(end)
-        return row
+def _json_lines(path: Path, lines: Iterator[str]) -> Rows:
+    """JSONL is read a line at a time. From the first line that is not one row, the rest is held in memory."""
+    is_first = True
+    for number, line in enumerate(lines, 1):
+        if not (source := line.strip()):
+            continue
+        try:
+            value, end = (None, 0) if is_first and _opens_rows(source) else _decode(source)
+        except (ValueError, RecursionError) as error:
+            if getattr(error, "pos", 0) < len(source):  # no later line can mend it
+                raise _not_json(path, number, source, error) from None
+            end = 0
+        if end < len(source):
+            yield from _json_text(path, "".join([line, *lines]).lstrip(), number, is_first)
+            return
+        yield number, value, source
+        is_first = False
 
-    def _more(self) -> bool:
-        """Doubles what is held, so that a long row is parsed only a few times."""
-        rest = self._held[self._at :]
-        more = list(itertools.islice(self._text, 1 + len(rest) // texts.PIECE))
-        self._held, self._at = "".join([rest, *more]), 0
-        return bool(more)
 
-    def _pass(self, end: int) -> None:
-        self._line += self._held.count("\n", self._at, end)
-        self._at = end
+def _json_text(path: Path, text: str, line: int, is_whole_file: bool) -> Rows:
+    """The values of `text`, which begins on this `line`. Fingerprints hash their source, so it is kept."""
+    in_array = is_whole_file and _opens_rows(text)
+    at, counted = _skip_space(text, int(in_array)), 0
+    try:
+        while (not text.startswith("]", at)) if in_array else at < len(text):
+            line, counted = line + text.count("\n", counted, at), at
+            value, end = _decode(text, at)
+            yield line, value, text[at:end]
+            at = _skip_space(text, end)
+            if in_array and text.startswith(",", at):
+                at = _skip_space(text, at + 1)
+            elif in_array and not text.startswith("]", at):
+                raise ValueError("expected a comma or the array's end")
+        if in_array and (at := _skip_space(text, at + 1)) < len(text):
+            raise ValueError("more follows the array's end")
+    except (ValueError, RecursionError) as error:
+        raise _not_json(path, line + text.count("\n", counted, at), text[at : at + 40], error) from None
 
-    def _broken(self, cause: str) -> InputError:
-        shown = self._held[self._at : self._at + 40].partition("\n")[0]
-        where = f"at {shown!r}" if shown else "at the end of the file"
-        return InputError(f"{self._path}, line {self._line}: not JSON: {cause}, {where}")
+
+def _skip_space(text: str, at: int) -> int:
+    return found.start() if (found := _FILLED.search(text, at)) else len(text)
+
+
+def _not_json(path: Path, line: int, text: str, error: Exception) -> InputError:
+    if isinstance(error, RecursionError):
+        return InputError(f"{path}, line {line}: {TOO_DEEP}")
+    shown, cause = text[:40].partition("\n")[0], getattr(error, "msg", str(error)).removesuffix(" at")
+    return InputError(
+        f"{path}, line {line}: not JSON: {cause}, at {repr(shown) if shown else 'the end of the file'}"
+    )
 
 
 READERS: dict[str, Callable[[Path, Iterator[str], Collection[str]], Rows]] = {

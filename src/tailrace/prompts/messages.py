@@ -70,6 +70,13 @@ def holds_chat(cell: Cell) -> bool:
     return isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
 
 
+def request_input(cell: Cell) -> Cell:
+    """The prompt within a request to OpenAI's API. Any other cell stays."""
+    request = parsed(cell)
+    keys = REQUEST_KEYS if isinstance(request, dict) else ()
+    return next((request[key] for key in keys if request.get(key) is not None), cell)
+
+
 def is_chat(content: Content) -> TypeGuard[list[Row]]:
     return isinstance(content[0], dict)
 

@@ -12,8 +12,7 @@ from tailrace._mixture import Mixture, Rows
 from tailrace._prompt_rows import Cell, ChatPrompt, Row
 from tailrace.errors import InputError
 from tailrace.prompts import formatting
-from tailrace.prompts.columns import HEADER_NAMES
-from tailrace.prompts.columns import PROMPT_COLUMNS as PROMPT_COLUMNS
+from tailrace.prompts.guessing import HEADER_NAMES
 from tailrace.prompts.layouts import LAYOUTS
 from tailrace.prompts.paths import files_of, is_parquet
 from tailrace.prompts.rows import PromptTable, Transform

@@ -6,7 +6,7 @@ import json
 from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_right
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tailrace._prompt_rows import Cell, Row
@@ -14,7 +14,7 @@ from tailrace.errors import InputError
 from tailrace.prompts.cells import json_default
 from tailrace.prompts.layouts import READERS, guess_layout, header_names
 from tailrace.prompts.spool import Spool
-from tailrace.prompts.text import opened, pieces
+from tailrace.prompts.text import HEAD, lines, opened
 
 
 class Table(ABC):
@@ -49,7 +49,7 @@ class Files(Table):
 
 
 class TextFiles(Files):
-    """Read once, into a copy with an offset for each row: zipped, recoded or edited later, all are alike."""
+    """Copied to a spool when they are opened, so a row is one read away even in gzip, and later edits are not seen."""
 
     def __init__(
         self,
@@ -69,11 +69,11 @@ class TextFiles(Files):
             with opened(path) as file:
                 if file.peek(4).startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\xff\xff\xff\xff", b"PAR1")):
                     raise InputError(f"{path} is not text: save it as CSV, JSONL or unzipped Parquet")
-                text = pieces(path, file, encoding, ", or give --encoding, such as cp1252")
-                head = next(text, "")
+                text = lines(path, file, encoding, ", or give --encoding, such as cp1252")
+                head = _first_lines(text)
                 self.layout = layout or guess_layout(path, head, names)
                 known = header_names(head, names) if any_header and self.layout == "csv" else names
-                rows = READERS[self.layout](path, itertools.chain([head], text), known)
+                rows = READERS[self.layout](path, itertools.chain(head, text), known)
                 for line, cells, source in rows if head else ():
                     record = (source or json.dumps(cells)).encode()
                     self._spool.append(record)
@@ -93,6 +93,14 @@ class TextFiles(Files):
 
     def digest(self, columns: Sequence[str]) -> str:
         return self._digest
+
+
+def _first_lines(text: Iterator[str]) -> list[str]:
+    head, size = [], 0
+    while size < HEAD and (line := next(text, None)) is not None:
+        head.append(line)
+        size += len(line)
+    return head
 
 
 class Objects(Table):

@@ -9,17 +9,17 @@ import re
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from tailrace.errors import InputError
 
 MAX_ROW = 256 << 20  # characters
 DELIMITERS = ",\t;|"
 TITLE_LINES = 20  # how far down a header may be
-PIECE = 1 << 16  # characters
+HEAD = 1 << 16  # characters, from which a file's layout and header are told
 SURROGATE = re.compile("[\ud800-\udfff]")
-# Windows writes a mark. Without one, the zero bytes of a first Latin letter tell.
+# By the byte-order mark that Windows writes, or else by the zero bytes of a first Latin letter.
 _ENCODINGS = {
     rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",
     rb"\xff\xfe|\xfe\xff": "utf-16",
@@ -29,7 +29,7 @@ _ENCODINGS = {
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Any]:
+def opened(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
     """A file's bytes, unzipped. Whatever goes wrong while they are read names the file."""
     try:
         with path.open("rb") as file:
@@ -38,39 +38,26 @@ def opened(path: Path) -> Iterator[Any]:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def pieces(path: Path, file: Any, encoding: str | None = None, advice: str = "") -> Iterator[str]:
-    """The text, a piece at a time, with every line end as a line feed."""
+def lines(
+    path: Path, file: io.BufferedReader | gzip.GzipFile, encoding: str | None = None, advice: str = ""
+) -> Iterator[str]:
+    """Each with a line feed for its line end. Files joined end to end have byte-order marks on later lines too."""
     head = file.peek(4)
     encoding = encoding or next((name for mark, name in _ENCODINGS.items() if re.match(mark, head)), "utf-8")
     try:
         text = io.TextIOWrapper(file, codecs.lookup(encoding).name, "surrogateescape")
     except LookupError:
         raise InputError(f"unknown encoding {encoding!r}") from None
-    line = 1
-    while piece := text.read(PIECE):
-        if not piece.isascii() and (bad := SURROGATE.search(piece)):
-            line += piece.count("\n", 0, bad.start())
-            raise InputError(f"{path}, line {line}: not {encoding.upper()} text; save it as UTF-8{advice}")
-        line += piece.count("\n")
-        yield piece
-
-
-def lines(path: Path, text: Iterator[str]) -> Iterator[str]:
-    """Each with its line end. Files that were joined end to end have a byte-order mark on later lines too."""
-    begun: list[str] = []
-    number = 1
-    for piece in itertools.chain(text, "\n"):
-        *ended, rest = piece.split("\n")
-        for end in ended:
-            yield "".join([*begun, end, "\n"]).removeprefix("\ufeff")
-            begun, number = [], number + 1
-        begun.append(rest)
-        if sum(map(len, begun)) > MAX_ROW:
-            raise too_large(path, number)
-
-
-def too_large(path: Path, line: int) -> InputError:
-    return InputError(f"{path}, line {line}: the row is over the limit of {MAX_ROW:,} characters")
+    for number, line in enumerate(iter(partial(text.readline, MAX_ROW + 1), ""), 1):
+        if len(line) > MAX_ROW:
+            if not re.match(r"[\s\ufeff]*\[", line):  # a JSON array may have all its rows on one line
+                raise InputError(
+                    f"{path}, line {number}: the row is over the limit of {MAX_ROW:,} characters"
+                )
+            line += text.readline()
+        if not line.isascii() and SURROGATE.search(line):
+            raise InputError(f"{path}, line {number}: not {encoding.upper()} text; save it as UTF-8{advice}")
+        yield line.removeprefix("\ufeff")
 
 
 def column_key(name: str) -> str:
@@ -86,14 +73,13 @@ def split_header(line: str, names: Collection[str], delimiters: str = DELIMITERS
 
 
 def delimited(
-    path: Path, text: Iterator[str], names: Collection[str], advice: str = ""
+    path: Path, source: Iterator[str], names: Collection[str], advice: str = ""
 ) -> Iterator[tuple[int, list[str]]]:
     """The header, which is the first row with one of `names`, then each row that is not blank; with their lines."""
-    source = lines(path, text)
     above: list[str] = []
     for line in itertools.islice(source, TITLE_LINES):
         delimiter, header = split_header(line, names, "\t" * (".tsv" in path.name.lower()) + DELIMITERS)
-        # Right below a row as full as itself, it is data that happens to hold such a word.
+        # A line right below one with as many cells is data that happens to hold a column's name.
         if header and not (above and _filled(_cells(above[-1], delimiter)) >= _filled(header) > 1):
             break
         above.append(line)
@@ -122,7 +108,7 @@ def delimited(
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line[:PIECE]], delimiter=delimiter, skipinitialspace=True), [])
+    return next(csv.reader([line[:HEAD]], delimiter=delimiter, skipinitialspace=True), [])
 
 
 def _filled(row: list[str]) -> int:

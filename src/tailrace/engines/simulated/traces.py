@@ -16,7 +16,7 @@ from tailrace.engines.simulated.counts import count_reader
 from tailrace.engines.simulated.episodes import RecordedEpisode, RecordedTurn
 from tailrace.engines.simulated.simulation import Draw
 from tailrace.errors import InputError
-from tailrace.prompts.text import column_key, delimited, opened, pieces
+from tailrace.prompts.text import column_key, delimited, lines, opened
 from tailrace.runs import RunReader
 
 _NO_WAIT = ("", "nan", "na", "n/a", "null", "none")  # as after a last turn
@@ -107,7 +107,7 @@ def read_trace(path: str | os.PathLike[str] | None) -> Trace:
 
 def _file_trace(path: Path) -> Trace:
     with opened(path) as file:
-        rows = iter(list(delimited(path, _without_numpy_comment(pieces(path, file)), ["response_tokens"])))
+        rows = iter(list(delimited(path, _without_numpy_comment(lines(path, file)), ["response_tokens"])))
     header = [column_key(name) for name in next(rows)[1]]
     _check_columns(path, header, prompt_id=1, response_tokens=1, prompt_tokens=0)
     found = []

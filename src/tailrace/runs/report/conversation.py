@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, TypedDict, TypeGuard
 
-from tailrace.prompts.columns import PROMPT_COLUMNS
+from tailrace.prompts.guessing import PROMPT_COLUMNS
 from tailrace.prompts.text import column_key
 from tailrace.runs.report.text import cut
 
