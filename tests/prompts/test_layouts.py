@@ -79,7 +79,8 @@ LAYOUTS = {
         {"prompt": [SYSTEM, USER], "choices": CHOICES},
         [SYSTEM, USER | {"content": ASKED}],
     ),
-    "coefficients": ({"question": Q, "a": 1, "b": 2, "c": 3, "answer_1": "x", "answer_2": "y"}, Q),
+    "operands": ({"question": "1+2*3?", "a": 1, "b": 2, "c": 3, "answer_1": 7, "answer_2": 9}, "1+2*3?"),
+    "small letters": ({"question": Q, "a": 1, "b": 2, "c": 3}, f"{Q}\n\nA. 1\nB. 2\nC. 3"),
     "humaneval": ({"prompt": "def f():", "test": "assert f()", "canonical_solution": "x y"}, "def f():"),
     "orca": ({"system_prompt": "Be brief.", "question": Q, "response": "x"}, [SYSTEM, USER]),
     "system twice": ({"system": "Be brief.", "messages": [SYSTEM, USER]}, [SYSTEM, USER]),
@@ -210,6 +211,8 @@ def test_files_that_are_read_together_may_differ_in_layout(tmp_path, caplog):
         (tmp_path / f"{at}.jsonl").write_text(json.dumps(row))
     assert seen(tmp_path) == [rendered(text) for text in (Q, "Factor 91.", "Sort.\n\nb a")]
     assert "no 'question' take their prompt from 'problem'" in caplog.text
+    with pytest.raises(tr.InputError, match=r"index 1, column 'instruction'.*only 'input'"):
+        seen([rows[2], {"input": "b a"}])
 
 
 @pytest.mark.parametrize(
@@ -234,6 +237,7 @@ def test_a_prompt_with_commas_is_not_taken_for_a_header(tmp_path):
 
     lines = ["Define: answer, question, riddle", "Sort: plum, fig, pear"]
     assert read(*lines) == [{"prompt": line} for line in lines]
+    assert read("Define: answer,question,riddle") == [{"prompt": "Define: answer,question,riddle"}]
     assert read("question, right answer", "Why?, So") == [{"question": "Why?", "right answer": "So"}]
     with pytest.raises(tr.InputError, match="--layout csv or text"):
         read("Define answer, question, riddle", lines[1])

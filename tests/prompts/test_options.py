@@ -47,6 +47,7 @@ def test_all_options_together_also_when_cut():
 
 def test_a_chat_keeps_its_own_messages():
     assert seen({"prompt": CHAT}, system="Mine.") == chatml("Mine.\n\nOwn.", "hi")
+    assert seen({"prompt": CHAT}, system="O") == chatml("O\n\nOwn.", "hi")
     assert seen({"prompt": CHAT}, system="Own.") == chatml("Own.", "hi")
     assert seen({"prompt": json.dumps(CHAT)}, prompt_format="{prompt} there") == chatml("Own.", "hi there")
 

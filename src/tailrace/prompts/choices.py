@@ -11,12 +11,12 @@ Choices = list[tuple[str, str]]  # each with its label
 
 # Columns that hold all the choices: MMLU, ARC, AQuA, HellaSwag.
 LISTS = ("choices", "options", "endings", "answer_choices", "answer_options")
-# Columns that hold one choice each, and how many it takes to tell them from, say, an equation's a, b and c.
+# Columns that hold one choice each, and how many it takes to tell them from, say, the operands `a` and `b`.
 SERIES = (
     (re.compile(r"(?:option|choice|ending)[\s_-]?([a-j]|\d\d?)", re.I), 2),  # Winogrande, COPA, SWAG
     (re.compile(r"(?:answer|opt?)[\s_-]?([a-j])", re.I), 3),  # SIQA, MedMCQA
     (re.compile(r"\(?([A-J])\)?"), 2),  # C-Eval, MMMLU
-    (re.compile(r"([a-j])"), 4),
+    (re.compile(r"([a-j])"), 3),
 )
 LABEL_KEYS, TEXT_KEYS = ("label", "key"), ("text", "value", "content")
 _LABELLED = re.compile(r"\s*\(?([A-Za-z])\s?[).:]")

@@ -9,7 +9,7 @@ from tailrace.errors import InputError
 from tailrace.prompts.cells import MEDIA_NAME, as_text, is_media, media_error, parsed, without_nulls
 from tailrace.prompts.formatting import PromptFormat, find_field
 from tailrace.prompts.guessing import Guess, no_column
-from tailrace.prompts.messages import Content, is_chat, read_content, read_tools, request_input
+from tailrace.prompts.messages import Content, as_messages, read_content, read_tools, request_input
 from tailrace.prompts.text import column_key
 
 REQUESTS = ("responses_create_params", "body")  # columns that may hold a request to OpenAI's API
@@ -82,12 +82,8 @@ class Columns:
             content = self._guess.read(cells)
         else:
             content = self.content(cells, self.prompt)
-        prompt = Prompt(content)
-        return (
-            self._with_settings(content, cells)
-            if (self._settings or self._request) and not prompt.is_tokens
-            else prompt
-        )
+        has_settings = (self._settings or self._request) and not isinstance(content[0], int)
+        return self._with_settings(content, cells) if has_settings else Prompt(content)
 
     def content(self, cells: Row, name: str) -> Content:
         """What one column holds."""
@@ -103,11 +99,7 @@ class Columns:
         given = {setting: cell for setting, cell in found if as_text(cell).strip() not in _UNSET}
 
         system = given["system"] if isinstance(given.get("system"), str) else ""
-        own = (
-            "\n".join(one["content"] for one in content if one["role"] == "system")
-            if is_chat(content)
-            else ""
-        )
+        own = "\n".join(one["content"] for one in as_messages(content) if one["role"] == "system")
         if (tools := read_tools(given.get("tools", []))) is None:
             self._warn(
                 "the row's 'tools' are not the JSON schemas of functions, so the model does not see them"

@@ -8,7 +8,7 @@ from tailrace._prompt_rows import Row
 from tailrace.errors import InputError
 from tailrace.prompts import choices
 from tailrace.prompts.cells import as_text, is_missing, parsed
-from tailrace.prompts.messages import Content, holds_chat, is_chat, question_of, with_question
+from tailrace.prompts.messages import Content, as_messages, holds_chat, is_chat, question_of, with_question
 from tailrace.prompts.text import column_key
 
 
@@ -88,6 +88,8 @@ class Guess:
         self._possible = [name for name, key in keys.items() if POSSIBLE_PARTS.fullmatch(key)]
         own = zip("AB", filter(None, map(named.get, self._layouts[0].choices)), strict=False)
         self._series = choices.series_of(list(keys)) or dict(own)
+        # Columns `a`, `b` and `c` may be operands, which `What is 3 + 4 * 5?` shows without labels.
+        self._may_be_operands = self._series.get("A") == "a"
         parts = [named.get(key) for one in self._layouts for key in (one.prompt, *one.before, *one.after)]
         read = {*parts, *self._lists, *self._series.values(), *self._sorted, *self._possible}
         self.others = [name for name in keys if name in read]
@@ -96,7 +98,8 @@ class Guess:
         """The main column, and those that plainly hold the rest of the problem."""
         # Files that are read together may each have their own layout.
         filled = (one for one in self._layouts if not is_missing(cells[self._named[one.prompt]]))
-        layout = next(filled, self._layouts[0])
+        if (layout := next(filled, self._layouts[0])).prompt in self._layouts[0].after:
+            raise InputError(f"the row has only {self._named[layout.prompt]!r}, which is a part of a prompt")
         if (column := self._named[layout.prompt]) != self.column:
             self._warn(f"rows that have no {self.column!r} take their prompt from {column!r}")
         content = self._content(cells, column)
@@ -107,11 +110,13 @@ class Guess:
                 content = self._chat_around(content, cells, name) or content
 
         question = question_of(content)
-        shown = "\n".join(one["content"] for one in content) if is_chat(content) else question
+        shown = "\n".join(one["content"] for one in as_messages(content))
         parts = [text for text in self._texts(cells, layout.before) if text not in question]
         parts += [question, *self._texts(cells, layout.after)]
         found = self._choices(cells)
-        if found and not choices.are_in(found, shown, labelled=not layout.finished):
+        if found and not choices.are_in(
+            found, shown, labelled=not (layout.finished or self._may_be_operands)
+        ):
             parts.append(choices.as_lines(found))
         shown = "\n".join([shown, *parts])
         if not found and any(_is_left_out(as_text(cells[name]), shown) for name in self._sorted):

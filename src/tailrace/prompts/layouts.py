@@ -50,9 +50,13 @@ def guess_layout(path: Path, head: list[str], names: Collection[str]) -> str:
 def _is_header(path: Path, line: str, names: Collection[str]) -> bool:
     """Tells `id,question` from a prompt such as `Define these words: answer, question, riddle`."""
     delimiter, cells = split_header(line, names)
-    if len(cells) < 2 or delimiter == "\t" or f"{delimiter} " not in line or line.startswith('"'):
+    if len(cells) < 2 or delimiter == "\t" or line.startswith('"'):
         return len(cells) > 1
-    if re.search(r"[:?!]|\.\s*$", line):
+    if re.search(r"[:?!]\s", cells[0]):
+        return False
+    if not re.search(re.escape(delimiter) + r"\s", line):  # programs write no space after a delimiter
+        return True
+    if re.search(r"[:?!]|\.$", line):
         return False
     if column_key(cells[0]) not in names and any(" " in cell.strip() for cell in cells):
         raise InputError(

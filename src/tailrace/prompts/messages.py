@@ -81,11 +81,14 @@ def is_chat(content: Content) -> TypeGuard[list[Row]]:
     return isinstance(content[0], dict)
 
 
+def as_messages(content: Content) -> list[Row]:
+    return content if is_chat(content) else [{"role": "user", "content": content}]
+
+
 def question_of(content: Content) -> str:
     """The text that the model is to answer: of a chat, its last user's message."""
-    if is_chat(content):
-        return str(content[_question_index(content)]["content"])
-    return content if isinstance(content, str) else ""
+    messages = as_messages(content)
+    return str(messages[_question_index(messages)]["content"])
 
 
 def with_question(content: Content, text: str) -> Content:
@@ -103,7 +106,7 @@ def with_system(messages: list[Row], system: str) -> list[Row]:
     first = messages[0]
     if first["role"] not in ("system", "developer"):
         return [{"role": "system", "content": system}, *messages]
-    if first["content"].strip().startswith(system.strip()):
+    if f"{first['content'].strip()}\n".startswith(f"{system.strip()}\n"):  # the chat has it already
         return messages
     return [first | {"content": "\n\n".join(filter(None, [system, first["content"]]))}, *messages[1:]]
 

@@ -30,7 +30,7 @@ class PromptTable:
     ) -> None:
         self.name, self.layout, self.size, self.place = table.name, table.layout, table.size, table.place
         self._table, self._transform = table, transform
-        self._prompt_column, self._prompt_format = prompt_column, prompt_format
+        self._given = prompt_column, prompt_format
         self._warn = WarnOnce(table.name)
         self._found: dict[tuple[str, ...], Columns] = {}  # a transform may give each row other columns
         if not table.size:
@@ -44,6 +44,19 @@ class PromptTable:
         for row in range(min(WARNED_ROWS, self.size) if self._first.others else 0):
             with suppress(InputError):  # a bad row is refused when its turn comes
                 self.read(row)
+
+    def row(self, row: int) -> Row:
+        """A copy of its cells, as the transform leaves them."""
+        cells: Row = writable({**dict.fromkeys(self._table.columns), **self._table.row(row)})
+        if self._transform is None:
+            return cells
+        try:
+            changed = self._transform(cells)
+        except Exception as error:
+            raise InputError(f"the transform failed: {describe(error)}") from error
+        if not isinstance(changed, Mapping):
+            raise InputError(f"the transform must return the row as a dict, not {changed!r:.60}")
+        return dict(writable(dict(changed)))
 
     def read(self, row: int) -> tuple[Row, Prompt]:
         """A copy of the row's cells, and its prompt. The caller adds the place to an error."""
@@ -62,15 +75,11 @@ class PromptTable:
             for row in rows:
                 with suppress(InputError):
                     digest.update(json.dumps(self.row(row), default=json_default, skipkeys=True).encode())
-            return self._table.digest(self._table.columns), [
-                self._prompt_column,
-                self._prompt_format,
-                digest.hexdigest(),
-            ]
-        others = self._first.others
-        nested = self._prompt_column if self._prompt_column not in (None, *self.columns) else None
-        if self._prompt_format is not None or ((others or nested) and any(map(self._has_more, rows))):
-            return self._table.digest([self.prompt_column, *others]), [nested, self._prompt_format, others]
+            return self._table.digest(self._table.columns), [*self._given, digest.hexdigest()]
+        (column, prompt_format), others = self._given, self._first.others
+        nested = None if column in self.columns else column
+        if prompt_format is not None or ((others or nested) and any(map(self._has_more, rows))):
+            return self._table.digest([self.prompt_column, *others]), [nested, prompt_format, others]
         return self._table.digest([self.prompt_column]), []
 
     def __getstate__(self) -> Row:
@@ -82,30 +91,13 @@ class PromptTable:
     def __setstate__(self, state: Row) -> None:
         vars(self).update(state, _transform=pickle.loads(state["_transform"]))
 
-    def row(self, row: int) -> Row:
-        """A copy of its cells, as the transform leaves them."""
-        cells: Row = writable({**dict.fromkeys(self._table.columns), **self._table.row(row)})
-        if self._transform is None:
-            return cells
-        try:
-            changed = self._transform(cells)
-        except Exception as error:
-            raise InputError(f"the transform failed: {describe(error)}") from error
-        if not isinstance(changed, Mapping):
-            raise InputError(f"the transform must return the row as a dict, not {changed!r:.60}")
-        return dict(writable(dict(changed)))
-
     def _columns(self, names: tuple[str, ...]) -> Columns:
         if names not in self._found:
             for name in names:
                 if not isinstance(name, str) or SURROGATE.search(name):
                     raise InputError(f"a column's name must be whole text, not {name!a:.60}")
             self._found[names] = Columns(
-                names,
-                self._prompt_column,
-                self._prompt_format,
-                from_arrow=self._table.from_arrow,
-                warn=self._warn,
+                names, *self._given, from_arrow=self._table.from_arrow, warn=self._warn
             )
         return self._found[names]
 

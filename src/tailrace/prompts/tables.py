@@ -138,9 +138,8 @@ class Objects(Table):
         digest = hashlib.sha256()
         for column in columns:
             if self.from_arrow:  # a dataset's own fingerprint changes with its path
-                cells = (
-                    cell for part in self._rows.select_columns([column]).iter(4096) for cell in part[column]
-                )
+                parts = self._rows.select_columns([column]).iter(4096)
+                cells = (cell for part in parts for cell in part[column])
             else:
                 cells = (row.get(column) for row in self._rows)
             for cell in cells:

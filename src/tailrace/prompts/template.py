@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -11,18 +11,19 @@ from typing import NamedTuple, Protocol
 from tailrace._prompt_rows import Cell, ChatPrompt, Row
 from tailrace._vocabulary import ESCAPE, MARKERS, Vocabulary
 from tailrace.errors import InputError
+from tailrace.prompts.warning import WarnOnce
 
 # Arguments of `apply_chat_template` itself. A row that could set `chat_template` would be running code.
 RESERVED = re.compile(
     r"conversation|messages|chat_template|tokenize|tokenizer_kwargs|add_generation_prompt|continue_final_message"
     r"|padding|truncation|max_length|return_\w+"
 )
-# What other models' templates put around a turn: ChatML, Llama 3, Gemma, Mistral, DeepSeek, Zephyr and gpt-oss.
+# What well-known templates put around a turn: ChatML, Llama 3, Gemma, Mistral, DeepSeek, Zephyr and gpt-oss.
 _TURN = (
     r"<\|(im_start|im_end|begin_of_text|start_header_id|eot_id|system|user|assistant|start|message)\|>"
     r"|<(start|end)_of_turn>|\[/?INST\]|<\uff5c(begin\u2581of\u2581sentence|User|Assistant)\uff5c>"
 )
-_OTHER_TEMPLATE = re.compile(rf"\s*(<s>|<bos>)?\s*({_TURN}).*?({_TURN})", re.S)
+ANY_TEMPLATE = re.compile(rf"\s*(<s>|<bos>)?\s*({_TURN}).*?({_TURN})", re.S)
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 _LABEL = "7391{:04}5082"  # stands for a message's text in a trial run; digits outlast a template's filters
 _TOOL = {
@@ -69,8 +70,8 @@ _FORMS = [_Form(*flags) for flags in itertools.product([False, True], repeat=3)]
 
 
 class Template:
-    def __init__(self, tokenizer: Tokenizer, warn: Callable[[str], None]) -> None:
-        self._tokenizer, self._warn = tokenizer, warn
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self.warn = tokenizer, WarnOnce()
         self._forms: dict[object, _Form] = {}  # by the shape of a chat
 
     def render(self, chat: ChatPrompt) -> str:
@@ -94,35 +95,31 @@ class Template:
 
     def tokens(self, rendered: str) -> list[int]:
         """Of text from `render`, which has its start token if the template writes one."""
-        if ESCAPE in rendered and self._vocabulary:
-            self._warn(
-                "a prompt's text spells a special token of the chat template, and the model sees it as text"
-            )
-            return self._vocabulary.encode(rendered)
-        return self.plain_tokens(rendered, start=False)
+        if ESCAPE in rendered:
+            self.warn("a prompt spells a special token of the chat template, and the model sees it as text")
+        return self._vocabulary.encode(rendered) if self._vocabulary else self.plain_tokens(rendered)
 
-    def plain_tokens(self, text: str, *, start: bool) -> list[int]:
+    def plain_tokens(self, text: str, *, start: bool = False) -> list[int]:
         """With `start`, the tokenizer adds what it adds to any text, such as a start token."""
         return list(self._tokenizer(text, add_special_tokens=start, verbose=False)["input_ids"])
 
     def text_tokens(self, text: str, *, templated: bool) -> list[int]:
         """Of text that goes to the model as it is, with exactly one start token if the model takes one."""
-        if not templated:
-            return self.plain_tokens(text, start=True)
         start = str(getattr(self._tokenizer, "bos_token", None) or "")
-        if text.lstrip().startswith(start):
-            return self.plain_tokens(text, start=False)
-        if not self._tokenizer.chat_template:
-            return self.plain_tokens(text, start=True)
-        return self.plain_tokens(start * self._trial.startswith(start) + text, start=False)
+        if templated and text.lstrip().startswith(start):
+            return self.plain_tokens(text)
+        if templated and self._tokenizer.chat_template:
+            return self.plain_tokens(start * self._trial.startswith(start) + text)
+        return self.plain_tokens(text, start=True)
 
-    def opens_with_special_token(self, text: str) -> bool:
-        return text.startswith(self._special)
+    def is_templated(self, text: str) -> bool:
+        """For a prompt in text, a special token at its start is sign enough."""
+        return text.startswith(self._special) or self.wrote(text)
 
     def wrote(self, text: str) -> bool:
         """Whether text is a whole conversation in this template: it opens a turn, and later the assistant's."""
         text = text.lstrip()
-        opens = self.opens_with_special_token(text) or ((tag := _TAG.match(text)) and tag[0] in self._trial)
+        opens = text.startswith(self._special) or ((tag := _TAG.match(text)) and tag[0] in self._trial)
         return bool(opens and self._assistant_marker and self._assistant_marker in text)
 
     @cached_property
@@ -178,7 +175,7 @@ class Template:
         if isinstance(cell, str):
             return self._vocabulary.escape(cell, keep_markers=True) if self._vocabulary else cell
         if isinstance(cell, dict):
-            return {self._escaped(key): self._escaped(item) for key, item in cell.items()}
+            return dict(zip(map(self._escaped, cell), map(self._escaped, cell.values()), strict=True))
         return [*map(self._escaped, cell)] if isinstance(cell, list) else cell
 
     def _apply(self, messages: list[Row], tools: Sequence[Row], kwargs: Mapping[str, object]) -> str:
@@ -197,7 +194,7 @@ class Template:
         """The first form in which a chat of this shape loses nothing, by a trial run with labels for its texts."""
         for name in chat.template_kwargs:
             if name not in self._variables:
-                self._warn(f"the chat template does not use {name!r}, so that setting changes nothing")
+                self.warn(f"the chat template does not use {name!r}, so that setting changes nothing")
         trial = [_labelled(message, at) for at, message in enumerate(chat.messages)]
         losses = []
         for form in _FORMS:
@@ -209,10 +206,6 @@ class Template:
         if losses:
             raise InputError(f"the chat template leaves out {losses[0]}")
         return _FORMS[0]  # the real run says why the template refuses, if it does
-
-
-def is_in_other_template(text: str) -> bool:
-    return bool(_OTHER_TEMPLATE.match(text))
 
 
 def rest_of_prefill(prefill: str, text: str) -> str:

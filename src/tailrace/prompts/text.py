@@ -86,7 +86,7 @@ def delimited(
     else:
         first = next(filter(str.strip, above), "").strip()
         raise InputError(
-            f"{path} has no header with a column named {' or '.join(names)}; it begins {first!r:.120}{advice}"
+            f"{path} has no header with a column named {' or '.join([*names][:8])}; it begins {first!r:.120}{advice}"
         )
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))  # the module has no limit for one reader
     reader = csv.reader(source, delimiter=delimiter, strict=True, skipinitialspace=f"{delimiter} " in line)

@@ -12,9 +12,8 @@ from tailrace._prompt_rows import ChatPrompt, Row
 from tailrace.errors import InputError
 from tailrace.prompts.cells import checked_text, json_default
 from tailrace.prompts.columns import Prompt
-from tailrace.prompts.messages import is_chat, read_tools, with_system
-from tailrace.prompts.template import RESERVED, Template, Tokenizer, is_in_other_template, rest_of_prefill
-from tailrace.prompts.warning import WarnOnce
+from tailrace.prompts.messages import as_messages, read_tools, with_system
+from tailrace.prompts.template import ANY_TEMPLATE, RESERVED, Template, Tokenizer, rest_of_prefill
 
 TOO_LONG = ("error", "skip", "cut")
 _PROBE = " One  Prompt,\n1234 tokens: naïve 数学."  # its tokens tell tokenizers with one vocabulary apart
@@ -43,12 +42,10 @@ class Encoder:
         for name, text in (("system", self.system), ("prefill", self.prefill)):
             checked_text("" if text is None else instance_of(name, text, str, "text"))
         if self.template_kwargs is not None:
-            if not isinstance(self.template_kwargs, Mapping):
-                raise InputError(f"template_kwargs must be a dict, not {self.template_kwargs!r:.60}")
-            object.__setattr__(
-                self, "template_kwargs", dict(self.template_kwargs)
-            )  # the caller may edit its own
-            self._settings(Prompt(" "))
+            if not isinstance(kwargs := self.template_kwargs, Mapping):
+                raise InputError(f"template_kwargs must be a dict, not {kwargs!r:.60}")
+            object.__setattr__(self, "template_kwargs", dict(kwargs))  # the caller may edit its own
+            self._settings(Prompt(" "))  # which checks the names
 
     def encode(self, prompt: Prompt, context: int | None) -> list[int] | None:
         """None for a prompt that is skipped. `context` is the engines', where it is known."""
@@ -77,7 +74,7 @@ class Encoder:
             return replace(self._chat(prompt), templated=False)
         if (text := self._finished_text(prompt)) is not None:
             chat = replace(self._chat(prompt), prefill=rest_of_prefill(self.prefill or "", text))
-            return replace(chat, templated=self._is_templated(text))
+            return replace(chat, templated=self._template.is_templated(text))
         return self._fitted(prompt)[0] if self._cut_to or self.prefill else self._chat(prompt)
 
     def identity(self) -> list[object]:
@@ -85,12 +82,8 @@ class Encoder:
         parts: list[object] = [self._cut_to]
         if (tokenizer := self.tokenizer) is not None:
             words = sorted(tokenizer.get_vocab().items()), sorted(tokenizer.special_tokens_map.items())
-            parts += [
-                bool(self.chat),
-                tokenizer.chat_template,
-                words,
-                self._template.plain_tokens(_PROBE, start=True),
-            ]
+            probe = self._template.plain_tokens(_PROBE, start=True)
+            parts += [bool(self.chat), tokenizer.chat_template, words, probe]
         if self.system or self.template_kwargs or self.prefill:  # else the fingerprint is that of release 0.1
             kwargs = sorted((self.template_kwargs or {}).items())
             parts.append(json.dumps([self.system or "", kwargs, self.prefill or ""], default=json_default))
@@ -105,49 +98,39 @@ class Encoder:
         return self.max_prompt_tokens if self.too_long == "cut" else None
 
     @cached_property
-    def _warn(self) -> WarnOnce:
-        return WarnOnce()
-
-    @cached_property
     def _template(self) -> Template:
         if self.tokenizer is None:
             raise InputError("to add a prefill to token ids, give the tokenizer")
-        return Template(self.tokenizer, self._warn)
+        return Template(self.tokenizer)
 
     def _finished_text(self, prompt: Prompt) -> str | None:
         """The prompt's text if it goes to the model as it is, and None if it goes into the template."""
         content, template = prompt.content, self._template
         uses_template = bool(self.chat and self.tokenizer and self.tokenizer.chat_template)
-        if isinstance(content, str) and (not uses_template or self._is_templated(content)):
+        if isinstance(content, str) and (not uses_template or self._template.is_templated(content)):
             return content
-        texts = (
-            [one["content"] for one in content if one["role"] == "user"] if is_chat(content) else [content]
-        )
-        for text in map(str, texts):
-            is_other = is_in_other_template(text)
-            if not (is_other or template.wrote(text)):
+        messages = as_messages(content)
+        for text in (message["content"] for message in messages if message["role"] == "user"):
+            if not (ANY_TEMPLATE.match(text) or template.wrote(text)):
                 continue
-            if is_chat(content) and len(content) > 1:
+            if len(messages) > 1:
                 raise InputError("a message of this chat is a whole conversation that is already templated")
             if uses_template and not template.wrote(text):
                 raise InputError(
                     f"the prompt is already in another model's chat template: {text!r:.40}; "
                     "give --no-chat to use it as it is, or take its turns out with transform="
                 )
-            return text
+            return str(text)
         return None
-
-    def _is_templated(self, text: str) -> bool:
-        return self._template.opens_with_special_token(text) or self._template.wrote(text)
 
     def _given_tokens(self, tokens: list[int]) -> list[int]:
         if self.system or self.template_kwargs:
             raise InputError("the prompt is token ids, which take no system message or template arguments")
-        prefill = self._template.plain_tokens(self.prefill, start=False) if self.prefill else []
+        prefill = self._template.plain_tokens(self.prefill) if self.prefill else []
         return self._without_middle(tokens + prefill, 0, len(prefill))
 
     def _text_tokens(self, prompt: Prompt, text: str) -> list[int]:
-        template, templated = self._template, self._is_templated(text)
+        template, templated = self._template, self._template.is_templated(text)
         if templated and self.system:
             raise InputError("the prompt is already templated, so it takes no system message")
         tools, kwargs = self._settings(prompt)
@@ -157,17 +140,13 @@ class Encoder:
             "template arguments": kwargs,
         }
         for name in filter(unseen.get, unseen):
-            self._warn(
-                f"the prompt's text goes to the model as it is, without the chat template and its {name}"
-            )
+            template.warn(f"the prompt goes to the model as it is, without the chat template and its {name}")
         head, prefill = f"{self.system}\n\n" if self.system else "", rest_of_prefill(self.prefill or "", text)
         tokens = template.text_tokens(head + text + prefill, templated=templated)
         if self._cut_to is None:
             return tokens
         first = len(template.plain_tokens(head, start=True)) if head else 0
-        return self._without_middle(
-            tokens, first, len(template.plain_tokens(prefill, start=False)) if prefill else 0
-        )
+        return self._without_middle(tokens, first, len(template.plain_tokens(prefill)) if prefill else 0)
 
     def _without_middle(self, tokens: list[int], first: int, last: int) -> list[int]:
         """Cut to the limit, if cutting is asked for. The `first` and the `last` tokens stay whole."""
@@ -190,15 +169,11 @@ class Encoder:
 
     def _chat(self, prompt: Prompt, size: int | None = None) -> ChatPrompt:
         """With the row's messages cut to `size` characters each. The user's own system text is never cut."""
-        content = prompt.content
-        messages = with_system(
-            content if is_chat(content) else [{"role": "user", "content": content}], prompt.system
-        )
+        messages = with_system(as_messages(prompt.content), prompt.system)
         if size is not None:
             messages = [one | {"content": _ends(one["content"], size)} for one in messages]
-        return ChatPrompt(
-            with_system(messages, self.system or ""), *self._settings(prompt), self.prefill or ""
-        )
+        messages = with_system(messages, self.system or "")
+        return ChatPrompt(messages, *self._settings(prompt), self.prefill or "")
 
     def _fitted(self, prompt: Prompt) -> tuple[ChatPrompt, list[int]]:
         """A chat and its tokens. A cut shortens the longest messages, so that all that the template writes stays."""
