@@ -4,7 +4,6 @@ import itertools
 import json
 import random
 import shutil
-from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -12,64 +11,17 @@ import tiny
 import torch
 import transformers
 from architectures import LIKE_LLAMA, REFUSED, SUPPORTED, build, forward_logprobs, prompt
+from batcher_runs import Run
 from safetensors.torch import load_file, save_file
 
 from tailrace import InputError, Sampling
-from tailrace.engines import Request
 from tailrace.engines.local import linear, llama
-from tailrace.engines.local.batcher import Batcher
 from tailrace.engines.local.cache import PAGE
 from tailrace.engines.local.drafts import Drafter
-from tailrace.engines.local.messages import Failed
 from tailrace.engines.local.model import Model
-from tailrace.engines.local.runner import Runner
 
 CPU = torch.device("cpu")
-ENDLESS = Sampling(ignore_eos=True)
 RELEASED = json.loads((Path(__file__).parent / "stored/tokens-1.json").read_text())
-
-
-class Run:
-    """A batcher, and all that it has produced."""
-
-    def __init__(self, model, max_sequences=64, max_tokens=8192, drafts=0, drafter=None):
-        runner = Runner(model, max_sequences=max_sequences, max_tokens=max_tokens)
-        self.batcher = Batcher(runner, drafter or Drafter(drafts, lambda tokens, context: 1 + tokens / 20))
-        self.steps, self.read, self.found = defaultdict(int), defaultdict(int), defaultdict(int)
-        self.widths = []  # how many tokens each forward pass read
-
-        def forward(spans, fresh, real=runner.forward):
-            self.widths.append(sum(len(span.tokens) for span in spans))
-            return real(spans, fresh)
-
-        runner.forward = forward
-        self.tokens, self.logprobs, self.ends = defaultdict(list), defaultdict(list), {}
-
-    def add(self, name, tokens, budget, sampling=ENDLESS, **more):
-        self.batcher.add(Request(id=name, tokens=tokens, budget=budget, sampling=sampling, **more))
-        return self
-
-    def step(self, times=1):
-        for _ in range(times):
-            replies = self.batcher.step()
-            for reply in replies:
-                assert reply.id not in self.ends
-                if isinstance(reply, Failed):
-                    self.ends[reply.id] = reply.reason
-                    continue
-                self.tokens[reply.id] += reply.result.tokens
-                self.logprobs[reply.id] += reply.result.logprobs
-                self.steps[reply.id] += reply.result.steps
-                self.read[reply.id] += reply.result.prefill_tokens
-                self.found[reply.id] += reply.result.cached_tokens
-                if reply.result.finish_reason:
-                    self.ends[reply.id] = reply.result.finish_reason
-        return {reply.id for reply in replies}
-
-    def finish(self):
-        while not self.batcher.idle:
-            self.step()
-        return self
 
 
 @pytest.fixture(scope="module", autouse=True)
