@@ -13,10 +13,12 @@ from pathlib import Path
 from unittest import mock
 
 import loopback
+import pytest
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "torchrun_balance.py"
 
 
+@pytest.mark.slow
 def test_the_torchrun_example_balances_learns_and_ends_its_threads():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     # Port 0, since one that was free a moment ago may be taken.

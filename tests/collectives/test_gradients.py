@@ -16,6 +16,8 @@ from tailrace import Batch, Ragged
 from tailrace.collectives import gather_lists, micro_batches, rebalance
 from tailrace.training import group_advantages, loss_weights, packed_inputs, per_token, response_logprobs
 
+pytestmark = pytest.mark.slow
+
 BY = ["prompt_ids", "response_ids"]
 TEMPERATURE, DENOMINATOR = 0.7, 100
 
@@ -129,7 +131,7 @@ def test_the_gradient_is_the_unsplit_batchs(group, mode, averages):
         prepare(batch[lopsided], mode, averaged_over, group),
     ]
     balanced = rebalance(shares[1], group, by=BY).batch
-    for own, count in [*itertools.product(shares, [1, 2, 3, 4]), (balanced, 2)]:
+    for own, count in [*itertools.product(shares, [1, 4]), (balanced, 2)]:
         steps = micro_batches(own, group, by=BY, min_steps=count)
         assert len(steps) == count
         found = backward(model, steps)

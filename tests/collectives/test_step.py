@@ -73,6 +73,7 @@ def in_parts(model, mode, group):
     return gradient(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", [1, 2, 3], indirect=True)
 @pytest.mark.parametrize("how", ["DDP", "FSDP2"])
 @pytest.mark.parametrize(("kind", "mode"), [("qwen2", "token"), ("lfm2", "sequence")])
@@ -84,12 +85,14 @@ def test_whole_and_in_parts(group, how, kind, mode):
         assert_near(step(model, mode, group), expected(kind, mode))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", [2], indirect=True)
 @pytest.mark.parametrize("kind", ["gemma2", "gpt_oss", "bloom"])
 def test_capped_logits_sinks_and_tied_weights_under_fsdp(group, kind):
     assert_near(whole(wrapped(network(kind), "FSDP2", group), "token", group), expected(kind, "token"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", [2], indirect=True)
 @pytest.mark.parametrize("how", ["DDP", "FSDP2"])
 def test_lora(group, how):
@@ -105,6 +108,7 @@ def test_lora(group, how):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", [2], indirect=True)
 def test_mixed_precision_does_not_round_the_logprobs(group):
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, output_dtype=torch.bfloat16)
@@ -155,6 +159,7 @@ def test_max_tokens_holds_and_only_a_group_too_big_is_split(seed):
         assert (sum(label in part["group"] for part in parts) == 1) == (tokens(rows) <= 32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", [2], indirect=True)
 def test_rebalancing_keeps_groups_whole_and_counts_their_prompt_once(group):
     # With its prompt once, group a has 14 tokens, as b and c have together.

@@ -6,8 +6,10 @@ import torch
 import torch.distributed as dist
 
 import tailrace as tr
+from tailrace import Rollout  # here, so that it is loaded once, before the ranks fork
+from tailrace._ranks import Ranks
 from tailrace.collectives import gather_batch, gather_lists, scatter_stream
-from tailrace.collectives.ranks import Ranks
+from tailrace.engines import Simulated
 
 BY = ["prompt_ids", "response_ids"]
 PROMPTS = [[1] * (1 + row) for row in range(14)]
@@ -18,7 +20,7 @@ def ranks(*sizes):
 
 
 def rollout():
-    return tr.Rollout([tr.engines.Simulated(lambda _, seed: 1 + seed % 50)], n=4)
+    return Rollout([Simulated(lambda _, seed: 1 + seed % 50)], n=4)
 
 
 def plain():
@@ -40,8 +42,18 @@ def test_every_rank_gets_a_balanced_share_and_the_end(group, together):
     for mine, batch in zip(shares, plain(), strict=True):
         assert same_rows(gather_batch(mine, group), batch)
         assert not together or all(len(rows) == 4 for rows in mine.group_by("group").values())
-    loads = gather_lists([sum(len(shares[0][name].values) for name in BY)], group)
+    prompts = len(shares[0]["prompt_ids"].values) / (4 if together else 1)  # siblings share theirs
+    loads = gather_lists([prompts + len(shares[0]["response_ids"].values)], group)
     assert max(loads) < np.mean(loads) * (1.1 if together else 1.01)
+
+
+@ranks(2)
+def test_a_shared_prompt_counts_once(group):
+    prompts = tr.Ragged.from_list([[1] * 10] * 4 + [[2] * 4, [3] * 4, [4] * 3] + [[5] * 13] * 2)
+    columns = {"prompt_ids": prompts, "response_ids": prompts[:, :1], "group": [*"aaaabcdee"]}
+    [mine] = scatter_stream([tr.Batch(columns)], group, by=BY, together="group")
+    tokens = sum(len(rows["prompt_ids"][0]) + len(rows) for rows in mine.group_by("group").values())
+    assert sorted(gather_lists([tokens], group)) == [20, 23]  # of 14, 5, 5, 4 and 15
 
 
 @ranks(3)
@@ -95,7 +107,7 @@ def test_ranks_without_a_cpu_backend_agree_without_an_all_to_all(group):
     own = Ranks("call", group)
     own.device = "cpu:0" if own.device == "cpu" else own.device  # gloo, by the route of any other device
     with mock.patch.object(dist, "all_to_all_single", side_effect=AssertionError):
-        assert own.share(lambda: (None, group.rank())) == [0, 1, 2]
+        assert own.share(group.rank()) == [0, 1, 2]
 
 
 def test_a_process_alone_gets_everything():

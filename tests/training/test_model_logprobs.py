@@ -53,7 +53,7 @@ def state(model):
 @pytest.fixture
 def small_pieces(monkeypatch):
     monkeypatch.setattr(attention, "_BLOCK", 4)
-    monkeypatch.setattr(head, "_LOGITS", 1)
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -165,6 +165,20 @@ def test_logits_that_depend_on_another_weight():
     compare(model)
 
 
+@pytest.mark.parametrize("scale", [torch.mul, torch.Tensor.mul_], ids=["anew", "in place"])
+def test_a_hook_that_changes_the_heads_output(scale):
+    model = network("llama")
+    model.lm_head.register_forward_hook(lambda _, inputs, logits: scale(logits, 0.5))
+    compare(model)
+
+
+def test_a_hook_that_comes_after_the_first_call():
+    model = network("llama")
+    compare(model)
+    model.lm_head.register_forward_hook(lambda _, inputs, logits: logits / 2)
+    compare(model)
+
+
 @pytest.mark.parametrize("kind", ["LoRA", "LoRA on the head", "prompt tuning"])
 def test_peft(kind):
     peft = pytest.importorskip("peft")
@@ -182,9 +196,12 @@ def test_peft(kind):
         assert_near(reference, one_by_one(network("granite"), rollout())["logprobs"].values)
 
 
+@pytest.mark.slow
 def test_a_compiled_model():
     model = network("llama")
     found = ours(torch.compile(model, backend="eager"), rollout())
+    assert found.equals(ours(model, rollout()))
+    model.compile(backend="eager")
     assert found.equals(ours(model, rollout()))
 
 
@@ -213,7 +230,9 @@ def test_no_tensor_grows_with_tokens_times_vocabulary_or_tokens_squared():
     with Largest() as largest, saving:
         loss(ours(model, Batch({"prompt_ids": tokens, "response_ids": tokens}))).backward()
     assert largest.size == 2**22  # of 3,000 x 8,192 logits, and a square of 4,498 tokens
-    assert not [shape for shape in kept if 2**13 in shape]
+    # The backward pass starts from the last chunk's logprobs and the head's weights, and makes the rest again.
+    assert {shape.numel() for shape in kept if 2**13 in shape} == {2**22, model.lm_head.weight.numel()}
+    assert len([shape for shape in kept if shape.numel() == 2**22]) < 10
 
 
 def test_the_arguments_of_flash_attention(monkeypatch):

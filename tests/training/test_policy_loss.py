@@ -41,6 +41,16 @@ def test_each_side_is_clipped_only_where_that_lowers_the_objective():
     assert run(clip=None)[1] == pytest.approx([-2 / 4, -0.5 / 4, 2 / 4, 0.5 / 4])
 
 
+@pytest.mark.parametrize("kind", ["raw", "processed"])
+def test_a_ratio_to_another_kind_of_logprobs_is_warned_of(kind, recwarn):
+    batch = BATCH.with_info(logprobs=kind)
+    run(batch=batch.with_columns(old_logprobs=NEW))
+    run(batch=batch.with_info(logprobs="after_temperature"))
+    assert not recwarn
+    with pytest.warns(UserWarning, match=f"{kind} logprobs is biased: add `old_logprobs`"):
+        run(batch=batch)
+
+
 def test_a_sequence_has_one_ratio():
     assert run(ratio="sequence")[1] == pytest.approx([-0.25, -0.25, 0.25, 0.25])
 
@@ -94,7 +104,7 @@ def test_a_rows_reward_comes_at_its_last_unmasked_token():
     [
         (lambda: policy_loss(NEW, BATCH, clip=0.2), "two bounds"),
         (lambda: policy_loss(NEW, BATCH, clip=(0.2, 0.28)), "upper bound must be .* at least 1"),
-        (lambda: policy_loss(NEW, BATCH, ratio="row"), "'token' or 'sequence'"),
+        (lambda: policy_loss(NEW, BATCH, ratio="row"), "one of token, sequence"),
         (lambda: policy_loss(NEW, BATCH, kl=0.1), "needs the column 'ref_logprobs'"),
         (lambda: policy_loss(NEW, BATCH.drop("weights")), "call prepare first"),
         (lambda: policy_loss(rows([0], [0, 0, 0]), BATCH), "'weights' must have the rows and lengths"),

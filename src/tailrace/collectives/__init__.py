@@ -2,6 +2,15 @@
 
 Every rank of the group makes the same call. Bad input on one rank raises the same InputError on all of them,
 and leaves the group fit for further calls.
+
+Read in this order, after `tailrace/_ranks.py`, which moves the bytes:
+    rows.py      gathers of tensors and lists
+    layout.py    what the ranks must know of each other's columns
+    batches.py   gathers, scatters and broadcasts of batches
+    targets.py   which rank each row should go to, without I/O
+    moves.py     `rebalance`, which sends them there
+    steps.py     `micro_batches`
+    streams.py   `scatter_stream`
 """
 
 from tailrace.collectives.batches import broadcast_batch, gather_batch, scatter_batch

@@ -1,14 +1,21 @@
 """Whole batches between ranks. Each travels as one message, however many columns it has."""
 
 import reprlib
-from collections.abc import Callable, Sequence
-from typing import Any, overload
+from collections.abc import Sequence
+from typing import overload
 
+import msgspec
+
+from tailrace._ranks import Group, Pieces, Ranks
 from tailrace.batch import Batch, formats
 from tailrace.batch.batch import need_batch, parts_of
-from tailrace.collectives.layout import blank, common_layout, layout_of, placed
-from tailrace.collectives.ranks import Group, Pieces, Ranks
+from tailrace.collectives.layout import Layout, common_columns, layout_of, placed
 from tailrace.errors import InputError
+
+
+class _Outgoing(msgspec.Struct, array_like=True):
+    layout: Layout
+    sizes: list[int]  # of a rank's messages
 
 
 @overload
@@ -19,12 +26,10 @@ def gather_batch(batch: Batch, group: Group = None, *, dst: int | None = None) -
     """All ranks' rows, in rank order, on every rank; or only on the group's rank `dst`, and None elsewhere."""
     ranks = Ranks("gather_batch", group)
     if dst is None:
-        return placed(gather(ranks, lambda: ("dst=None", batch)), batch)
-
-    def divide() -> tuple[str, Batch, dict[int, Batch]]:
-        return f"dst={ranks.member('dst', dst)}", batch, {int(dst): batch}
-
-    gathered = exchange(ranks, divide)
+        return placed(gather(ranks, batch, "dst=None"), batch)
+    with ranks.checking():
+        dst = ranks.member("dst", dst)
+    gathered = exchange(ranks, batch, {dst: batch}, f"dst={dst}")
     return gathered if ranks.rank == dst else None
 
 
@@ -35,84 +40,58 @@ def scatter_batch(batch: Batch | Sequence[Batch] | None, group: Group = None, *,
     """
     ranks = Ranks("scatter_batch", group)
     messages: list[Pieces] = [[]] * ranks.size
-
-    def describe() -> tuple[str, list[int]]:
+    with ranks.checking():
         if ranks.member("src", src) == ranks.rank:
-            parts = batch
-            if isinstance(parts, Batch):
-                parts = parts.split([len(range(rank, len(parts), ranks.size)) for rank in range(ranks.size)])
-            if not isinstance(parts, Sequence) or len(parts) != ranks.size:
-                raise InputError(f"src must give a Batch or {ranks.size} of them, not {reprlib.repr(parts)}")
-            messages[:] = [_encode(part) for part in parts]
-        return f"src={src}", list(map(_size, messages))
-
-    sizes = ranks.share(describe)
+            if isinstance(batch, Batch):
+                batch = batch.split([len(range(rank, len(batch), ranks.size)) for rank in range(ranks.size)])
+            if not isinstance(batch, Sequence) or len(batch) != ranks.size:
+                raise InputError(f"src must give a Batch or {ranks.size} of them, not {reprlib.repr(batch)}")
+            messages = [_encode(part) for part in batch]
+    sizes = ranks.share(list(map(_size, messages)), f"src={src}")
     return Batch.from_bytes(ranks.all_to_all(messages, sizes)[src])
 
 
 def broadcast_batch(batch: Batch | None, group: Group = None, *, src: int = 0) -> Batch:
     """The batch of the group's rank `src`. What the other ranks give is ignored."""
     ranks = Ranks("broadcast_batch", group)
-    message: Pieces = []
-
-    def describe() -> tuple[str, int]:
-        nonlocal message
-        if ranks.member("src", src) == ranks.rank:
-            message = _encode(batch)
-        return f"src={src}", _size(message)
-
-    sizes = ranks.share(describe)
+    with ranks.checking():
+        message = _encode(batch) if ranks.member("src", src) == ranks.rank else []
+    sizes = ranks.share(_size(message), f"src={src}")
     return Batch.from_bytes(ranks.all_gather(message, sizes)[src])
 
 
-def gather(ranks: Ranks, make: Callable[[], tuple[Any, Batch]]) -> Batch:
-    """`make` returns what the ranks must agree in, and this rank's batch. Gives all rows, on the host."""
-    message: Pieces = []
-
-    def describe() -> tuple[Any, Any]:
-        nonlocal message
-        terms, batch = make()
+def gather(ranks: Ranks, batch: Batch, terms: str) -> Batch:
+    """All ranks' rows, on the host. It starts with a `share` of `terms`."""
+    with ranks.checking():
         message = _encode(batch)
-        return terms, (layout_of(batch), _size(message))
-
-    layouts, sizes = zip(*ranks.share(describe), strict=True)
-    common_layout(layouts)
-    parts = [Batch.from_bytes(data) for data in ranks.all_gather(message, sizes)]
+    shares = ranks.share(_Outgoing(layout_of(batch), [_size(message)]), terms)
+    common_columns([share.layout for share in shares])  # for its error, before any data moves
+    messages = ranks.all_gather(message, [share.sizes[0] for share in shares])
+    parts = [Batch.from_bytes(data) for data in messages]
     return Batch.concat([next((part[:0] for part in parts if part.columns), Batch()), *parts])
 
 
-def exchange(ranks: Ranks, divide: Callable[[], tuple[Any, Batch, dict[int, Batch]]]) -> Batch:
-    """`divide` returns what the ranks must agree in, this rank's batch, and its rows for each rank.
+def exchange(ranks: Ranks, batch: Batch, parts: dict[int, Batch], terms: str = "") -> Batch:
+    """Send `parts`, which are rows of `batch` by rank, and return those for this rank in their sources' order.
 
-    Gives the rows for this rank, in the order of their sources. Those that stay are never written.
+    It starts with a `share` of `terms`. Rows that stay are never written.
     """
-    messages: list[Pieces] = [[]] * ranks.size
-    batch = kept = result = Batch()
-
-    def describe() -> tuple[Any, Any]:
-        nonlocal batch, kept
-        terms, batch, parts = divide()
-        kept = placed(need_batch("batch", parts.pop(ranks.rank, Batch())))
-        for rank, part in parts.items():
-            messages[rank] = _encode(part)
-        return terms, (layout_of(batch), list(map(_size, messages)))
-
-    layouts, sizes = zip(*ranks.share(describe), strict=True)
-    columns = placed(Batch(blank(common_layout(layouts), {}), info=batch.info)[:0], batch)
-    received = ranks.all_to_all(messages, sizes)
-
-    def assemble() -> tuple[None, None]:
-        nonlocal result
-        parts = [placed(Batch.from_bytes(data), batch) if len(data) else Batch() for data in received]
-        parts[ranks.rank] = kept
-        result = Batch.concat([columns, *parts])
-        return None, None
-
-    ranks.share(assemble)  # ids or info may clash on one rank alone
+    with ranks.checking():
+        layout, kept = layout_of(batch), placed(parts.pop(ranks.rank, Batch()))
+        messages = [_encode(parts[rank]) if rank in parts else [] for rank in range(ranks.size)]
+    shares = ranks.share(_Outgoing(layout, list(map(_size, messages))), terms)
+    blanks = {name: kind.blank() for name, kind in common_columns([one.layout for one in shares]).items()}
+    no_rows = placed(Batch(blanks, info=batch.info)[:0], batch)  # so that an empty result has the columns too
+    received = ranks.all_to_all(messages, [share.sizes for share in shares])
+    with ranks.checking():  # ids or info may clash on one rank alone
+        arrived = [placed(Batch.from_bytes(data), batch) if len(data) else Batch() for data in received]
+        arrived[ranks.rank] = kept
+        result = Batch.concat([no_rows, *arrived])
+    ranks.share(None)
     return result
 
 
-def _encode(batch: Any) -> Pieces:
+def _encode(batch: object) -> Pieces:
     return formats.to_pieces(parts_of(need_batch("batch", batch)))
 
 

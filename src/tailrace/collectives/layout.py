@@ -1,64 +1,72 @@
 """What the ranks must know of each other's columns."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Literal
 
+import msgspec
 import numpy as np
 import torch
 
 from tailrace.batch import Batch, Ragged
 from tailrace.batch.batch import need_batch
+from tailrace.batch.columns import Column
 from tailrace.batch.indices import Ints
 from tailrace.batch.tensors import dtype_name, from_raw
 from tailrace.errors import InputError
 
-Layout = dict[str, list[Any]]  # each column's kind, and unless it holds cells its dtype and trailing shape
+
+class ColumnType(msgspec.Struct, array_like=True):
+    kind: Literal["cells", "tensor", "ragged", "nested"]
+    dtype: str = ""
+    shape: tuple[int, ...] = ()  # of a row, or of a token in a Ragged
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.dtype} {list(self.shape)}" if self.dtype else self.kind
+
+    def blank(self, tokens: int = 0) -> Column:
+        """A column with one row of zeros, or of None. The row of a Ragged has so many `tokens`."""
+        if self.kind == "cells":
+            return [None]
+        dtype, shape = getattr(torch, self.dtype), [1 if self.kind == "tensor" else tokens, *self.shape]
+        zeros = from_raw(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8), dtype, shape)
+        if self.kind == "tensor":
+            return zeros
+        ragged = Ragged.from_lengths(zeros, [tokens])
+        return ragged if self.kind == "ragged" else Ragged.from_lengths(ragged, [1])
 
 
-def layout_of(batch: Batch) -> tuple[int, Layout]:
-    """The batch's number of rows, and its layout."""
-    layout: Layout = {}
+class Layout(msgspec.Struct, array_like=True):
+    rows: int
+    columns: dict[str, ColumnType]
+
+
+def layout_of(batch: Batch) -> Layout:
+    columns = {}
     for name, column in need_batch("batch", batch).items():
         if isinstance(column, list):
-            layout[name] = ["cells"]
+            columns[name] = ColumnType("cells")
         elif isinstance(column, Ragged):
-            kind = "ragged" if column.counts is None else "nested"
-            layout[name] = [kind, dtype_name(column.dtype), list(column.values.shape[1:])]
+            dtype, shape = dtype_name(column.dtype), tuple(column.values.shape[1:])
+            columns[name] = ColumnType("ragged" if column.counts is None else "nested", dtype, shape)
         else:
-            layout[name] = ["tensor", dtype_name(column.dtype), list(column.shape[1:])]
-    return len(batch), layout
+            columns[name] = ColumnType("tensor", dtype_name(column.dtype), tuple(column.shape[1:]))
+    return Layout(len(batch), columns)
 
 
-def common_layout(layouts: Sequence[tuple[int, Layout]]) -> Layout:
-    """The layout of the ranks that have rows. As in `Batch.concat`, the others need not agree."""
-    filled = [(rank, layout) for rank, (rows, layout) in enumerate(layouts) if rows]
+def common_columns(layouts: Sequence[Layout]) -> dict[str, ColumnType]:
+    """The columns of the ranks that have rows. As in `Batch.concat`, the other ranks need not agree."""
+    filled = [(rank, layout.columns) for rank, layout in enumerate(layouts) if layout.rows]
     if not filled:
-        return next((layout for _, layout in layouts if layout), {})
+        return next((layout.columns for layout in layouts if layout.columns), {})
     first, common = filled[0]
-    for rank, layout in filled:
-        if layout != common:
-            name = next(name for name in common | layout if common.get(name) != layout.get(name))
-            one, other = (" ".join(map(str, side.get(name, ["none"]))) for side in (common, layout))
-            raise InputError(
-                f"the ranks disagree in column {name!r}: rank {first} has {one}, but rank {rank} has {other}"
-            )
+    for rank, columns in filled:
+        for name in common | columns:
+            if (one := common.get(name, "none")) != (other := columns.get(name, "none")):
+                raise InputError(
+                    f"the ranks disagree in column {name!r}: rank {first} has {one}, but rank {rank} has {other}"
+                )
     return common
-
-
-def blank(layout: Layout, lengths: Mapping[str, int]) -> dict[str, Any]:
-    """Columns with one row of zeros, or of None. A Ragged has as many as `lengths` says, or else none."""
-    columns: dict[str, Any] = {}
-    for name, (kind, *form) in layout.items():
-        if kind == "cells":
-            columns[name] = [None]
-            continue
-        dtype, shape = getattr(torch, form[0]), [1 if kind == "tensor" else lengths.get(name, 0), *form[1]]
-        column: Any = from_raw(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8), dtype, shape)
-        for _ in range(["tensor", "ragged", "nested"].index(kind)):
-            column = Ragged.from_lengths(column, [len(column)])
-        columns[name] = column
-    return columns
 
 
 def placed(batch: Batch, like: Batch | None = None) -> Batch:

@@ -14,7 +14,10 @@ Held = list[tuple[float, int]]  # a rank's rows as (cost, row), ascending
 
 
 def targets(costs: Floats, homes: Ints, ranks: int, tolerance: float) -> Ints:
-    """Rows leave `homes` only until no rank is more than `tolerance` above the heaviest of a fresh plan."""
+    """Rows leave `homes` only until no rank is more than `tolerance` above the heaviest of a fresh plan.
+
+    Ranks that hold [5, 4, 3] and [6] have 9 each in a fresh plan, so the 3 moves and the rest stay.
+    """
     fresh = plan(np.zeros(len(costs), np.int64), ranks=ranks, cost=lambda _: costs)
     planned = np.repeat(np.arange(ranks), fresh.sizes.ravel())[fresh.inverse]
     limit = np.bincount(planned, costs, ranks).max() * (1 + tolerance)
@@ -27,7 +30,7 @@ def _repair(costs: Floats, homes: Ints, ranks: int, limit: float) -> Ints | None
     result, loads = homes.copy(), np.bincount(homes, costs, ranks)
     mean = loads.mean()
     held: list[Held] = [[] for _ in range(ranks)]
-    order = np.argsort(costs, kind="stable")[np.count_nonzero(costs == 0) :]  # free rows stay
+    order = np.argsort(costs, kind="stable")[np.count_nonzero(costs == 0) :]  # rows that cost nothing stay
     for cost, row, home in zip(costs[order].tolist(), order.tolist(), homes[order].tolist(), strict=True):
         held[home].append((cost, row))
 
@@ -60,7 +63,8 @@ def _trade(heavy: Held, light: Held, high: float, low: float, limit: float) -> H
     """A row to give, and perhaps one to take back, that bring both ranks closest to `limit`, or nothing."""
     gives = np.array([cost for cost, _ in heavy])[:, None]
     takes = np.array([0, *(cost for cost, _ in light)])
-    # For each row, the partners around an even split, and the least that would not overload the other rank.
+    # Each row has three candidates to take back: the two around an even split, and the smallest that keeps the
+    # light rank within the limit. Of equally good trades, the one that moves the least wins.
     near = np.searchsorted(takes, gives - [(high - low) / 2, (high - low) / 2, limit - low]) - [1, 0, 0]
     near = near.clip(0, len(light))
     shift = gives - takes[near]

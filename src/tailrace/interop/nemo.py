@@ -4,8 +4,8 @@ from typing import TypeVar
 
 import torch
 
+from tailrace._ranks import Group
 from tailrace.collectives import gather_lists, gather_rows
-from tailrace.collectives.ranks import Group
 
 __all__ = ["gather_jagged_object_lists", "rebalance_nd_tensor"]
 

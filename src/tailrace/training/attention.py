@@ -4,20 +4,25 @@ import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import dropout, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from tailrace.batch.indices import Ints, offsets_of
+from tailrace.batch.indices import offsets_of
 from tailrace.errors import InputError
+from tailrace.training.tokens import widened
 from tailrace.training.tree import Tree
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 _NAME = "tailrace_tree"
+_SETTING = "_attn_implementation_internal"  # of a config; the public setter would also change its sub-configs
 _BLOCK = 256  # queries that attend at a time, where a mask is needed
 
 
@@ -73,14 +78,16 @@ class TreeAttention:
     def _variable_length(self, query: Tensor, key: Tensor, value: Tensor, layer: _Layer) -> Tensor:
         """All nodes in one call. Where a node has more keys than queries, flash attention aligns their ends."""
         if query.device not in self._indices:
-            edges = [offsets_of(self._key_lengths - self.tree.inherited), offsets_of(self._key_lengths)]
-            self._indices[query.device] = [_int32(one, query.device) for one in (*edges, self.tree.keys)]
+            edges = offsets_of(self._key_lengths - self.tree.inherited), offsets_of(self._key_lengths)
+            self._indices[query.device] = [
+                torch.tensor(one, dtype=torch.int32, device=query.device) for one in (*edges, self.tree.keys)
+            ]
         query_edges, key_edges, seen = self._indices[query.device]
         if len(seen) > len(key):
             key, value = key.index_select(0, seen), value.index_select(0, seen)
         window = {"window_size_left": layer.window - 1, "window_size_right": 0} if layer.window else {}
         # The operator behind torch.nn.attention.varlen, which older releases of torch have too.
-        output: Tensor = torch.ops.aten._flash_attention_forward(
+        output: Tensor = torch.ops.aten._flash_attention_forward(  # noqa: SLF001
             *(states.contiguous() for states in (query, key, value)),
             query_edges,
             key_edges,
@@ -115,10 +122,6 @@ class TreeAttention:
         return self._masks[name]
 
 
-def _int32(numbers: Ints, device: torch.device) -> Tensor:
-    return torch.tensor(numbers, dtype=torch.int32, device=device)
-
-
 def _has_flash(query: Tensor, value: Tensor) -> bool:
     size = query.shape[3]
     return (
@@ -133,7 +136,9 @@ def _has_flash(query: Tensor, value: Tensor) -> bool:
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, layer: _Layer) -> Tensor:
-    if not query.is_cpu:  # there, the kernels that spare memory need as many key heads, and an aligned mask
+    if (
+        not query.is_cpu
+    ):  # a GPU's memory-efficient kernel needs a key head for each query head, and an aligned mask
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
         mask = None if mask is None else mask.clone()
     grouped = query.shape[1] != key.shape[1]
@@ -147,7 +152,7 @@ def _unfused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: _La
 
     def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
-        scores = (query @ key.mT).to(torch.promote_types(query.dtype, torch.float32)) * layer.scale
+        scores = widened(query @ key.mT) * layer.scale
         if layer.softcap is not None:
             scores = (scores / layer.softcap).tanh() * layer.softcap
         scores = scores + mask
@@ -166,7 +171,7 @@ class _Name(str):
 
 
 def _attention(
-    module: Any,
+    module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -174,9 +179,10 @@ def _attention(
     *,
     tree_attention: TreeAttention | None = None,
     **options: Any,
-) -> Any:
-    replaced = module.config._attn_implementation.replaced
-    if tree_attention is None:  # a checkpoint of the user's own forward pass, which shares our backward pass
+) -> object:
+    """What transformers calls in each layer, by the name `_NAME`."""
+    replaced = vars(module.config)[_SETTING].replaced
+    if tree_attention is None:  # the user's own forward pass, run again by checkpointing in our backward pass
         import transformers
 
         eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
@@ -205,31 +211,30 @@ def _register() -> None:
 
 
 @contextlib.contextmanager
-def replaced_attention(configs: Sequence[Any]) -> Iterator[None]:
-    """Meanwhile, the layers that have these configs use our attention, and no mask is made for them."""
+def replaced_attention(config: "PreTrainedConfig") -> Iterator[None]:
+    """Meanwhile, the layers that have this config use our attention, and no mask is made for them."""
     _register()
-    before = [(config, config._attn_implementation) for config in configs]
+    own, name = getattr(config, _SETTING, None), _Name(_NAME)
+    if isinstance(own, _Name):  # one backward pass may serve several of our forward passes
+        yield
+        return
+    name.replaced = own
+    setattr(config, _SETTING, name)
     try:
-        for config, own in before:
-            name = _Name(_NAME)
-            name.replaced = own
-            config._attn_implementation_internal = own if isinstance(own, _Name) else name
         yield
     finally:
-        for config, own in before:
-            if not isinstance(own, _Name):
-                config._attn_implementation_internal = own
+        setattr(config, _SETTING, own)
 
 
-def replace_in_backward(output: Tensor, configs: Sequence[Any]) -> None:
+def replace_in_backward(output: Tensor, config: "PreTrainedConfig") -> None:
     """Gradient checkpointing runs layers again, so replace the attention while `output`'s backward pass lasts."""
 
     def begin(_: Tensor) -> None:
         stack = contextlib.ExitStack()
-        stack.enter_context(replaced_attention(configs))
+        stack.enter_context(replaced_attention(config))
         end = functools.partial(stack.close)
         weakref.finalize(end, stack.close)  # a backward pass that fails drops its callbacks uncalled
-        torch.autograd.Variable._execution_engine.queue_callback(end)
+        torch.autograd.Variable._execution_engine.queue_callback(end)  # noqa: SLF001  (torch has no public way)
 
     if output.requires_grad:
         output.register_hook(begin)  # type: ignore[no-untyped-call]

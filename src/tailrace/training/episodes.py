@@ -1,21 +1,29 @@
 """`prepare`: a batch's advantages and loss weights, in which an episode of several rows counts once."""
 
 import reprlib
-from typing import TYPE_CHECKING, Any
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from tailrace._checks import real_number
+from tailrace._ranks import Group, Ranks
+from tailrace.balance.siblings import numbered
 from tailrace.batch import Batch, Ragged
 from tailrace.batch.batch import need_batch
+from tailrace.batch.ragged import need_flat
 from tailrace.errors import InputError
-from tailrace.training.advantages import checked_rewards, group_advantages, per_token
-from tailrace.training.ranks import share
-from tailrace.training.weights import Mode, agreed, checked_settings, spread_weights, trained_tokens
+from tailrace.training.advantages import checked_rewards, relative_rewards
+from tailrace.training.loss import Averaging, Mode
+from tailrace.training.tokens import per_token, trained_tokens
 
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+
+class _Row(NamedTuple):
+    group: int | str
+    sample: int | str | None  # None makes the row an episode of its own
+    reward: float
+    tokens: int  # to train on
 
 
 def prepare(
@@ -27,12 +35,14 @@ def prepare(
     scale: bool = True,
     epsilon: float = 1e-6,
     partial: bool = False,
-    across: "ProcessGroup | None" = None,
+    across: Group = None,
 ) -> Batch:
     """Add the columns `advantages` and `weights`, from `reward`, `group` and `response_mask`.
 
     Rows with the same `group` and `sample` are one episode. It counts once in its group's baseline, and is one
     sequence to `mode="sequence"`. Call this before the batch is cut into micro-batches.
+
+        batch = prepare(batch, mode="token", averaged_over=torch.distributed.get_world_size())
 
     Args:
         mode, denominator, averaged_over, across: As for `loss_weights`.
@@ -40,46 +50,38 @@ def prepare(
         partial: The batch is some whole groups of a step. Its weights are left undivided, and its share of the
             divisor is in `info["denominator"]`. Give the sum of those to `divide_gradients`.
     """
-
-    def describe() -> list[Any]:
-        settings = checked_settings(mode, denominator, averaged_over)
-        settings |= {"scale": bool(scale), "epsilon": real_number("epsilon", epsilon, 0), "partial": partial}
+    ranks = Ranks.across("prepare", across)
+    with ranks.checking():
+        averaging, epsilon = Averaging(mode, denominator, averaged_over), real_number("epsilon", epsilon, 0)
         if partial and mode == "constant":
             raise InputError("mode='constant' knows its denominator from the start: leave out partial=True")
-        return [settings, _rows(need_batch("batch", batch))]
+        own_rows = _rows(need_batch("batch", batch))
+    shares = ranks.share(own_rows, f"{averaging}, scale={bool(scale)}, {epsilon=}, partial={bool(partial)}")
+    rows = [_Row(*row) for row in chain(*shares)]  # those of other ranks arrive as lists
 
-    shares, rank = share(describe, across)
-    settings = agreed([settings for settings, _ in shares])
-    rows = [row for _, own in shares for row in own]
-    known: dict[Any, int] = {}
-    keys = [
-        number if sample is None else (group, sample) for number, (group, sample, _, _) in enumerate(rows)
-    ]
-    episodes = np.array([known.setdefault(key, len(known)) for key in keys], np.int64)
-    firsts = [rows[row] for row in np.unique(episodes, return_index=True)[1]]
-    for (group, sample, reward, _), episode in zip(rows, episodes, strict=True):
-        if reward != firsts[episode][2]:
+    episodes = numbered(n if row.sample is None else (row.group, row.sample) for n, row in enumerate(rows))
+    firsts = [rows[number] for number in np.unique(episodes, return_index=True)[1]]
+    for row, episode in zip(rows, episodes, strict=True):
+        if row.reward != firsts[episode].reward:
             raise InputError(
-                f"the rows of group {group!r}, sample {sample!r} are one episode, "
-                f"but have the rewards {firsts[episode][2]} and {reward}"
+                f"the rows of group {row.group!r}, sample {row.sample!r} are one episode, "
+                f"but have the rewards {firsts[episode].reward} and {row.reward}"
             )
-    rewards = torch.tensor([reward for _, _, reward, _ in firsts], dtype=torch.float64)
-    advantages = group_advantages(rewards, [group for group, *_ in firsts], scale=scale, epsilon=epsilon)
-    tokens = np.bincount(episodes, [count for *_, count in rows], len(firsts))
-    total = int(tokens.sum() if mode == "token" else np.count_nonzero(tokens))
+    rewards, groups = np.array([row.reward for row in firsts]), [row.group for row in firsts]
+    advantages = relative_rewards(rewards, groups, scale, epsilon)
+    tokens = np.bincount(episodes, [row.tokens for row in rows], len(firsts)).astype(np.int64)
+    count = averaging.count(tokens)
 
-    start = sum(len(own) for _, own in shares[:rank])
-    own = episodes[start : start + len(batch)]
-    mask = _mask(batch)
+    own = episodes[sum(map(len, shares[: ranks.rank])) :][: len(batch)]
+    # A rank without rows need not have the others' columns.
+    mask = batch["response_mask"] if "response_mask" in batch else Ragged.from_list([], dtype=torch.bool)
     exact = "reward" in batch and getattr(batch["reward"], "dtype", None) == torch.float64
     dtype = torch.float64 if exact else torch.float32
-    divisor = 1 if partial else settings["denominator"] or max(total, 1)
-    within = np.maximum(tokens[own], 1) if mode == "sequence" else np.ones(len(own))
     prepared = batch.with_columns(
-        advantages=per_token(advantages[own].to(mask.device, dtype), mask),
-        weights=spread_weights(averaged_over / (divisor * within), mask, dtype),
+        advantages=per_token(torch.from_numpy(advantages[own]).to(mask.device, dtype), mask),
+        weights=averaging.weights(mask, tokens[own], 1 if partial else count, dtype),
     )
-    return prepared.with_info(denominator=total) if partial else prepared
+    return prepared.with_info(denominator=count) if partial else prepared
 
 
 def divide_gradients(model: torch.nn.Module, denominator: float) -> None:
@@ -90,8 +92,7 @@ def divide_gradients(model: torch.nn.Module, denominator: float) -> None:
             parameter.grad.div_(denominator)
 
 
-def _rows(batch: Batch) -> list[tuple[int | str, int | str | None, float, int]]:
-    """Each row's group, sample, reward and number of tokens to train on."""
+def _rows(batch: Batch) -> list[_Row]:
     if not len(batch):
         return []
     if missing := [name for name in ("reward", "group", "response_mask") if name not in batch]:
@@ -102,11 +103,5 @@ def _rows(batch: Batch) -> list[tuple[int | str, int | str | None, float, int]]:
     if odd := [sample for sample in samples if not isinstance(sample, int | str | None)]:
         raise InputError(f"the column 'sample' must hold integers or strings, not {reprlib.repr(odd[0])}")
     counts = trained_tokens(batch["response_mask"])
-    if batch["response_mask"].counts is not None:
-        raise InputError("prepare needs one sequence in each row of 'response_mask'")
-    return list(zip(groups, samples, rewards, counts.tolist(), strict=True))
-
-
-def _mask(batch: Batch) -> Ragged:
-    """A rank without rows need not have the others' columns."""
-    return batch["response_mask"] if "response_mask" in batch else Ragged.from_list([], dtype=torch.bool)
+    need_flat("prepare", batch["response_mask"])
+    return list(map(_Row, groups, samples, rewards, counts.tolist()))

@@ -2,29 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from tailrace.errors import InputError
+from tailrace.training.packing import CHUNK_LOGITS
+from tailrace.training.tokens import need_known_tokens, widened
 
 Operation = Callable[[Tensor], Tensor]
-_LOGITS = 2**22  # a chunk has at least this many
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """What to make of the logits."""
+class Readout:
+    """What `model_logprobs` makes of the logits."""
 
     temperature: float
     entropy: bool
 
     def pick(self, logits: Tensor, targets: Tensor) -> Tensor:
         """For logits (tokens, vocabulary), a column of the targets' logprobs, and one of entropy if wanted."""
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        logits = widened(logits)
         logprobs = (logits if self.temperature == 1 else logits / self.temperature).log_softmax(1)
         picked = logprobs.gather(1, targets.to(logits.device)[:, None])
         if not self.entropy:
@@ -32,19 +32,27 @@ class Wanted:
         finite = logprobs.clamp(min=-1e4)  # a token that the model rules out adds 0, not 0 x inf
         return torch.cat([picked, -(finite.exp() * finite).sum(1, keepdim=True)], 1)
 
-    def in_chunks(self, states: Tensor, targets: Tensor, to_logits: Operation, vocabulary: int) -> Tensor:
-        """`pick` of `to_logits(states)`. The backward pass makes each chunk's logits again."""
-        if len(odd := targets[targets >= vocabulary]):
-            raise InputError(f"token {int(odd[0])} is outside the vocabulary of {vocabulary}")
+    def in_chunks(
+        self, states: Tensor, targets: Tensor, to_logits: Operation, vocabulary: int, *, keep_last: bool
+    ) -> Tensor:
+        """`pick` of `to_logits(states)`. The backward pass makes each chunk's logits again.
+
+        With `keep_last`, it finds the last chunk's ready. It begins with that chunk, so it never holds two.
+        """
+        need_known_tokens(targets, vocabulary)
         # Each chunk adds a gradient to the head's weights. With as many logits as weights, that costs little.
         width = states.shape[1] if states.shape[1] != vocabulary else 1
-        size = max(_LOGITS // vocabulary, width)
+        size = max(CHUNK_LOGITS // vocabulary, width)
+        edges = sorted(range(len(targets) - size, 0, -size))  # the first chunk is the short one
 
         def pick(states: Tensor, targets: Tensor) -> Tensor:
             return self.pick(to_logits(states[None])[0], targets)
 
-        chunks = zip(states.split(size), targets.split(size), strict=True)  # type: ignore[no-untyped-call]
-        return torch.cat([checkpoint(pick, *chunk, use_reentrant=False) for chunk in chunks])
+        sizes = np.diff([0, *edges, len(targets)]).tolist()
+        chunks = list(zip(states.split_with_sizes(sizes), targets.split_with_sizes(sizes), strict=True))
+        kept = [chunks.pop()] if keep_last else []
+        picked = [checkpoint(pick, *chunk, use_reentrant=False) for chunk in chunks]
+        return torch.cat(picked + [pick(*chunk) for chunk in kept])
 
 
 class AfterHead(TorchFunctionMode):
@@ -56,8 +64,12 @@ class AfterHead(TorchFunctionMode):
         self.operations: list[Operation] = []
 
     def __torch_function__(
-        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self,
+        function: Callable[..., Tensor],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         options = kwargs or {}
         result = function(*args, **options)
         if args and args[0] is self.latest and isinstance(result, Tensor):

@@ -2,16 +2,21 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from tailrace._checks import instance_of
 from tailrace.batch.indices import Ints
 from tailrace.errors import InputError
 from tailrace.training.attention import TreeAttention, replaced_attention
+from tailrace.training.head import Operation
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 class Network:
@@ -19,14 +24,13 @@ class Network:
 
     def __init__(self, model: nn.Module) -> None:
         import transformers
+        from torch.distributed.fsdp import FSDPModule
 
-        if not isinstance(model, nn.Module):
-            raise InputError(f"model must be a torch module, not a {type(model).__name__}")
-        self.model: Any = _uncompiled(model)
-        self.root: Any = self.model.module if isinstance(self.model, DistributedDataParallel) else self.model
-        self.modules: list[Any] = list(self.root.modules())
+        self.model = _uncompiled(instance_of("model", model, nn.Module, "a torch module"))
+        self.root = self.model.module if isinstance(self.model, DistributedDataParallel) else self.model
+        self.modules = list(self.root.modules())
         models = (module for module in self.modules if isinstance(module, transformers.PreTrainedModel))
-        self.language_model: Any = next(
+        self.language_model: PreTrainedModel = next(
             (one for one in models if one.get_output_embeddings() is not None), None
         )
         if self.language_model is None:
@@ -35,21 +39,22 @@ class Network:
         self.embedding: nn.Module = self.language_model.get_input_embeddings()
         self.config = self.language_model.config.get_text_config()
         self._forward = self.root.forward if _uncompiled(self.root) is self.root else _uncompiled(self.root)
-        self._sharded = [module for module in self.modules if hasattr(module, "reshard")]  # by FSDP2
+        self._sharded = [module for module in self.modules if isinstance(module, FSDPModule)]
         weight = next(self.embedding.parameters())
         # FSDP2 may keep its shards on the CPU, and computes where its mesh is.
         mesh = getattr(weight, "device_mesh", None)
         self.device = weight.device if mesh is None else torch.device(mesh.device_type)
 
     def call(self, work: Callable[[], Tensor], *, past_ddp: bool = False) -> Tensor:
-        """Run `work` as the root's forward pass. To DDP, all its passes are then one."""
+        """Run `work` as the root's forward pass. DDP then sees one pass, however many `work` makes."""
         results = []
 
         def forward(_: Tensor) -> Tensor:
             results.append(work())
             return results[0]
 
-        with replaced_forward(self.root, forward):
+        # After `model.compile()`, torch would trace `work` itself.
+        with replaced_forward(self.root, torch.compiler.disable(forward)):  # type: ignore[no-untyped-call]
             output: Tensor = (self.root if past_ddp else self.model)(torch.zeros(1, device=self.device))
         if not torch.is_grad_enabled():  # FSDP2 keeps the root's weights gathered for a backward pass
             self._reshard()
@@ -63,12 +68,16 @@ class Network:
             if attention is not None:
                 positions = torch.tensor(attention.tree.positions, device=self.device)[None]
                 inputs |= {"position_ids": positions, "tree_attention": attention}
-                stack.enter_context(replaced_attention([self.config]))
+                stack.enter_context(replaced_attention(self.config))
             logits: Tensor = self._forward(**inputs).logits
         return logits
 
     def from_head(
-        self, tokens: Ints, attention: TreeAttention | None, use: Callable[[Tensor, Any], Tensor], width: int
+        self,
+        tokens: Ints,
+        attention: TreeAttention | None,
+        use: Callable[[Tensor, Operation], Tensor],
+        width: int,
     ) -> Tensor:
         """One pass in which `use(hidden states, the head's forward)` stands in for the head. Returns its result.
 
@@ -82,10 +91,10 @@ class Network:
             results.append(use(states[0], head))
             return results[0]
 
-        def after_head(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        def after_head(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
             return output.new_zeros(1, 1, width)  # for the model to scale or cap
 
-        def in_language_model(*args: Any, **kwargs: Any) -> Any:
+        def in_language_model(*args: object, **kwargs: object) -> object:
             output = language_model(*args, **kwargs)
             output.logits = results[0]
             return output
@@ -99,14 +108,14 @@ class Network:
         return results[0]
 
     def shard_groups(self) -> "list[dist.ProcessGroup]":
-        """The groups that FSDP2 talks to in every pass. None without it."""
+        """The process groups that FSDP2 talks to in every pass. Empty without FSDP2."""
         if not self._sharded:
             return []
         self._reshard()
         meshes = [one.device_mesh for one in self.root.parameters() if hasattr(one, "device_mesh")]
         return [group for mesh in dict.fromkeys(meshes) for group in mesh.get_all_groups()]
 
-    def most(self, count: int, groups: "Sequence[dist.ProcessGroup]") -> int:
+    def highest(self, count: int, groups: "Sequence[dist.ProcessGroup]") -> int:
         """The highest `count` of any rank."""
         highest = torch.tensor(count, device=self.device)
         for group in groups:
@@ -124,7 +133,7 @@ def _uncompiled(module: nn.Module) -> nn.Module:
 
 
 @contextlib.contextmanager
-def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def replaced_forward(module: nn.Module, forward: Callable[..., object]) -> Iterator[None]:
     attributes = vars(module)
     before = attributes.get("forward")  # accelerate, for one, sets its own
     attributes["forward"] = forward

@@ -10,10 +10,18 @@ from tailrace.batch.indices import Ints, offsets_of, spread
 
 @dataclass(frozen=True)
 class Tree:
-    """The tokens are nodes, one after another. A node sees its parent, if it has one, and then itself.
+    """The tokens are nodes, one after another. A node attends to its parent, if it has one, and then to itself.
 
-    The rows `ab|cde`, `ab|fg` and `h|ij` become the nodes `ab`, `cd`, `f` and `hi`, whose parents are None, 0, 0
-    and None. A response's last token predicts nothing, and is left out.
+    A prompt of several rows is a parent, and their responses are its children. A response's last token predicts
+    nothing, and is left out. The rows `ab|cde`, `ab|fg` and `h|ij` have 12 tokens, of which the model reads 7:
+
+        index      0 1   2 3   4   5 6
+        tokens     a b | c d | f | h i      the nodes, whose `parents` are None, 0, 0 and None
+        positions  0 1 | 2 3 | 2 | 0 1      as in the rows, so c and f are both third
+        keys       0 1 | 0 1 2 3 | 0 1 4 | 5 6
+
+    `predicting` is [1, 2, 3, 1, 4, 5, 6]. So b predicts both c and f, and autograd adds up what both rows send
+    back into the prompt: the gradient is that of the rows run one by one.
     """
 
     tokens: Ints
@@ -62,7 +70,6 @@ class Tree:
     def keys(self) -> Ints:
         """Node by node, the tokens that it sees."""
         starts = offsets_of(np.array(self.lengths))[:-1]
-        theirs = starts[[parent or 0 for parent in self.parents]]
-        return spread(
-            np.stack([theirs, starts], 1).ravel(), np.stack([self.inherited, self.lengths], 1).ravel()
-        )
+        parent_starts = starts[[parent or 0 for parent in self.parents]]
+        runs = np.stack([parent_starts, starts], 1), np.stack([self.inherited, self.lengths], 1)
+        return spread(runs[0].ravel(), runs[1].ravel())

@@ -7,19 +7,23 @@ seed. That is a forecast: a batch is used only if the trainer then asks for thos
 import itertools
 import logging
 import math
+import random
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tailrace.batch import Batch
 from tailrace.rollout import Rollout, Sampling
-from tailrace.rollout.chain import seed_of
+
+if TYPE_CHECKING:
+    from trl import GRPOTrainer
 
 log = logging.getLogger("tailrace")
 
 Tokens = list[list[int]]
+Prompts = Sequence[object]  # texts, or lists of chat messages
 
 
 class _Call(NamedTuple):
@@ -29,18 +33,17 @@ class _Call(NamedTuple):
 
 
 class Ahead:
-    """For one call of `train`, on the main process."""
+    """The batches in flight during one call of `trainer.train`, on the main process."""
 
-    def __init__(self, rollout: Rollout, trainer: Any, encode: Callable[[list[Any]], Tokens]) -> None:
-        self.state = trainer.state  # which `train` makes anew
+    def __init__(self, rollout: Rollout, trainer: "GRPOTrainer", encode: Callable[[Prompts], Tokens]) -> None:
+        self.state = trainer.state  # `train` makes a new one, which tells its calls apart
         self._rollout, self._trainer, self._encode = rollout, trainer, encode
         self._calls: deque[_Call] = deque()
         self._coming: Iterator[list[int]] | None = iter(())  # None once the forecast is given up
-        # Calls race for their group numbers, so each has a seed of its own.
-        seed = rollout.state_dict()["seed"]
-        self._seeds = (seed_of(f"{seed} {self.state.global_step} {number}") for number in itertools.count())
+        # Calls in threads get their group numbers in any order, so each needs a seed of its own to be repeatable.
+        self._seeds = random.Random(f"{rollout.state_dict()['seed']} {self.state.global_step}")
 
-    def generate(self, prompts: list[Any], tokens: Tokens, sampling: Sampling) -> Batch:
+    def generate(self, prompts: Prompts, tokens: Tokens, sampling: Sampling) -> Batch:
         """The batch for all ranks' `tokens`, which begin with this process's `prompts`."""
         if self._calls and self._calls[0][:2] == (tokens, sampling):
             call = self._calls.popleft()
@@ -55,7 +58,7 @@ class Ahead:
         return call.batch.result()
 
     def _start(self, tokens: Tokens, sampling: Sampling) -> _Call:
-        call, seed = _Call(tokens, sampling, Future()), next(self._seeds)
+        call, seed = _Call(tokens, sampling, Future()), self._seeds.getrandbits(63)
 
         def work() -> None:
             try:
@@ -66,11 +69,11 @@ class Ahead:
         threading.Thread(target=work, name="tailrace-trl", daemon=True).start()
         return call
 
-    def _after(self, prompts: list[Any], tokens: Tokens) -> Iterator[list[int]] | None:
+    def _after(self, prompts: Prompts, tokens: Tokens) -> Iterator[list[int]] | None:
         """The batches after this one. A resumed run begins somewhere in its sampler's first epoch."""
         dataset = self._trainer.train_dataset
         if hasattr(dataset, "__len__"):
-            sampler = self._trainer._get_train_sampler()
+            sampler = self._trainer._get_train_sampler()  # noqa: SLF001  (TRL has no public way)
             for rows in (epoch := self._epoch(sampler)):
                 if dataset[rows[0]]["prompt"] == prompts[0] and self._tokens(rows) == tokens:
                     later = map(self._epoch, itertools.repeat(sampler))
@@ -81,7 +84,7 @@ class Ahead:
         )
         return None
 
-    def _epoch(self, sampler: Any) -> Iterator[list[int]]:
+    def _epoch(self, sampler: Iterable[int]) -> Iterator[list[int]]:
         """The rows of each generation batch, which the sampler repeats for each step that trains on it."""
         rows, size = iter(sampler), self._trainer.args.generation_batch_size
         batches = iter(lambda: list(itertools.islice(rows, size)), [])

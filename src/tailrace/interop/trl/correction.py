@@ -1,21 +1,23 @@
 """TRL's own importance correction, which its loss applies only where `use_vllm` is set."""
 
 import logging
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from trl import GRPOTrainer
 
 log = logging.getLogger("tailrace")
 
 
 class _CorrectedLoss:
-    """Stands in for a trainer's `compute_loss`. Elsewhere, `use_vllm` would send the trainer to a vLLM of its own."""
+    """A trainer's `compute_loss`, with `use_vllm` set. Outside the loss, that would start a vLLM of TRL's own."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: "GRPOTrainer") -> None:
         self._trainer = trainer
-        self._compute: Callable[..., Any] = trainer.compute_loss
-        self.obstacle: str | None = None
+        self._compute = trainer.compute_loss
+        self.obstacle: str | None = None  # why the correction cannot be applied
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         self._trainer.use_vllm = self.obstacle is None
         try:
             return self._compute(*args, **kwargs)
@@ -23,7 +25,7 @@ class _CorrectedLoss:
             self._trainer.use_vllm = False
 
 
-def correct_loss(trainer: Any, logprobs: str) -> None:
+def correct_loss(trainer: "GRPOTrainer", logprobs: str) -> None:
     """Have the loss follow the config's `vllm_importance_sampling_*`, given the kind of the engines' logprobs."""
     args, obstacle = trainer.args, None
     if not args.vllm_importance_sampling_correction:

@@ -4,18 +4,21 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tailrace.batch import Batch
 from tailrace.collectives import gather_lists
 from tailrace.errors import InputError, RolloutError
 from tailrace.interop.trl import weights
-from tailrace.interop.trl.ahead import Ahead, Tokens
+from tailrace.interop.trl.ahead import Ahead, Prompts, Tokens
 from tailrace.interop.trl.correction import correct_loss
 from tailrace.rollout import Rollout, Sampling
 
+if TYPE_CHECKING:
+    from trl import GRPOTrainer
+
 _COLUMNS = {"prompt_ids": "prompt_ids", "completion_ids": "response_ids", "logprobs": "logprobs"}
-_Output = dict[str, list[Any]]
+_Output = dict[str, list[list[float]]]
 
 
 class _Served(NamedTuple):
@@ -25,10 +28,13 @@ class _Served(NamedTuple):
 
 def rollout_func(
     rollout: Rollout | None, *, folder: str | os.PathLike[str] | None = None
-) -> Callable[[list[Any], Any], _Output]:
+) -> Callable[[Prompts, "GRPOTrainer"], _Output]:
     """For `GRPOTrainer(rollout_func=...)`: samples as the trainer's config says, from its current weights.
 
     With the rollout's `max_staleness`, so many batches are generated ahead while the trainer works.
+
+        with tr.Rollout([tr.engines.Local(model)], max_staleness=1) as rollout:
+            trl.GRPOTrainer(model, reward, config, dataset, rollout_func=rollout_func(rollout)).train()
 
     Args:
         rollout: Serves all ranks from the main process. The other processes pass None.
@@ -39,7 +45,7 @@ def rollout_func(
     loaded: object = None
     ahead: Ahead | None = None
 
-    def sample(prompts: list[Any], tokens: Tokens, sampling: Sampling, trainer: Any) -> Batch:
+    def sample(prompts: Prompts, tokens: Tokens, sampling: Sampling, trainer: "GRPOTrainer") -> Batch:
         """TRL has already repeated each prompt `num_generations` times, whatever its docstring says."""
         nonlocal ahead
         assert rollout is not None
@@ -49,7 +55,7 @@ def rollout_func(
             ahead = Ahead(rollout, trainer, partial(_tokens, trainer=trainer))
         return ahead.generate(prompts, tokens, sampling)
 
-    def generate(prompts: list[Any], trainer: Any) -> _Output:
+    def generate(prompts: Prompts, trainer: "GRPOTrainer") -> _Output:
         nonlocal loaded
         sampling, accelerator, current = _sampling(trainer), trainer.accelerator, weights.weights_key(trainer)
         shares, stale = zip(*gather_lists([(_tokens(prompts, trainer), current != loaded)]), strict=True)
@@ -78,17 +84,17 @@ def rollout_func(
 def _from_main(work: Callable[[], _Served], main: bool) -> _Served:
     """The main process's result on every rank. If it fails, all raise, so that none waits for it."""
     try:
-        own: list[Any] = [work()] if main else []
+        own: list[_Served | str] = [work()] if main else []
     except Exception as error:
         gather_lists([f"{type(error).__name__}: {error}"])
         raise
     [result] = gather_lists(own)
     if isinstance(result, str):
         raise RolloutError(f"the main process could not generate: {result}")
-    return _Served(*result)
+    return result
 
 
-def _sampling(trainer: Any) -> Sampling:
+def _sampling(trainer: "GRPOTrainer") -> Sampling:
     args = trainer.args
     unsupported = {
         f"min_p={args.min_p}": args.min_p,
@@ -111,7 +117,7 @@ def _sampling(trainer: Any) -> Sampling:
     )
 
 
-def _tokens(prompts: list[Any], trainer: Any) -> Tokens:
+def _tokens(prompts: Prompts, trainer: "GRPOTrainer") -> Tokens:
     """As TRL encodes them for its own generation."""
     tokenizer = trainer.processing_class
     if isinstance(prompts[0], str):

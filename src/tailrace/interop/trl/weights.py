@@ -2,20 +2,23 @@
 
 import copy
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
+
+if TYPE_CHECKING:
+    from trl import GRPOTrainer
 
 COMPILED = "_orig_mod"  # the attribute under which `torch.compile` keeps a module
 
 
-def weights_key(trainer: Any) -> object:
-    """The step alone would miss weights that are loaded between steps, as by `load_best_model_at_end`."""
-    writes = [(id(weight), weight._version) for weight in trainer.model.parameters()]
+def weights_key(trainer: "GRPOTrainer") -> object:
+    """Changes when the weights do. The step alone would miss a load between steps, as by `load_best_model_at_end`."""
+    writes = [(id(weight), weight._version) for weight in trainer.model.parameters()]  # noqa: SLF001  (torch's count)
     return trainer.state.global_step, writes
 
 
-def unmergeable(trainer: Any) -> bool:
+def unmergeable(trainer: "GRPOTrainer") -> bool:
     """Whether the model has an adapter that `save` cannot merge into its weights."""
     model = trainer.model
     return hasattr(model, "peft_config") and bool(
@@ -26,7 +29,7 @@ def unmergeable(trainer: Any) -> bool:
     )
 
 
-def gather(trainer: Any) -> dict[str, torch.Tensor] | None:
+def gather(trainer: "GRPOTrainer") -> dict[str, torch.Tensor] | None:
     """All ranks call this, since each may hold a shard. A PEFT model is whole on each."""
     if hasattr(trainer.model, "peft_config"):
         return None
@@ -34,7 +37,7 @@ def gather(trainer: Any) -> dict[str, torch.Tensor] | None:
     return weights
 
 
-def save(trainer: Any, weights: dict[str, torch.Tensor] | None, folder: Path) -> None:
+def save(trainer: "GRPOTrainer", weights: dict[str, torch.Tensor] | None, folder: Path) -> None:
     model = trainer.accelerator.unwrap_model(trainer.model)
     model = getattr(model, COMPILED, model)
     if weights is None:
