@@ -1,7 +1,4 @@
-"""GRPO on a CPU: a small model learns to call a tool, and to answer with its result.
-
-python examples/agent.py [--seed 1] [--out runs/agent]
-"""
+"""GRPO on a CPU: a small model learns to call a tool, and to answer with its result. See docs/agents.md."""
 
 import argparse
 import random
@@ -30,11 +27,10 @@ async def agent(episode, row):
 
 
 def prompts(animals, tokenizer):
-    chats = {animal: [*LESSON, ("user", f"What is the code of the {animal}?")] for animal in animals.split()}
-    rows = [
-        {"animal": animal, "messages": [{"role": role, "content": text} for role, text in chat]}
-        for animal, chat in chats.items()
-    ]
+    rows = []
+    for animal in animals.split():
+        chat = [*LESSON, ("user", f"What is the code of the {animal}?")]
+        rows.append({"animal": animal, "messages": [{"role": role, "content": text} for role, text in chat]})
     return tr.read_prompts(rows, tokenizer=tokenizer)
 
 
@@ -68,7 +64,7 @@ def main(args):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--out", default="runs/agent", help="a new run folder, for `tailrace report`")
     parser.add_argument("--steps", type=int, default=10)

@@ -23,19 +23,9 @@ def example():
     return SimpleNamespace(**runpy.run_path(str(EXAMPLE)))
 
 
+@pytest.mark.slow
 def test_it_runs_and_each_step_samples_from_new_weights(tiny_model, tmp_path):
-    command = [
-        sys.executable,
-        EXAMPLE,
-        "--model",
-        tiny_model,
-        "--out",
-        tmp_path,
-        "--steps",
-        "2",
-        "--seed",
-        "1",
-    ]
+    command = [sys.executable, EXAMPLE, "--model", tiny_model, "--out", tmp_path, "--steps=2", "--seed=1"]
     lines = subprocess.check_output(command, text=True).splitlines()
     assert (lines[0], lines[-1]) == ("held-out success before: 0.0%", "held-out success after: 0.0%")
     shards = list(RunReader(tmp_path).shards(["versions"]))

@@ -26,6 +26,7 @@ def metrics(out, name):
     return [entry.metrics[name] for entry in RunReader(out).entries() if name in entry.metrics]
 
 
+@pytest.mark.slow
 def test_on_policy_training_learns_and_its_logprobs_match(tiny_model, tmp_path):
     with loopback.environment():
         printed = subprocess.check_output(command(tiny_model, tmp_path, "--steps 12 --engines 1"), text=True)
@@ -39,8 +40,9 @@ def test_on_policy_training_learns_and_its_logprobs_match(tiny_model, tmp_path):
     assert "held_out_reward" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_dapo_with_staleness_resumes_after_a_kill(tiny_model, tmp_path):
-    options = "--dapo --staleness 1 --updates 2 -n 4 --engines 1 --steps "
+    options = "--dapo --staleness 1 --updates 2 -n 4 --engines 1 --ranks 1 --steps "
     with loopback.environment():
         with subprocess.Popen(command(tiny_model, tmp_path, options + "1000"), stdout=subprocess.PIPE) as run:
             try:
@@ -65,6 +67,7 @@ def test_dapo_with_staleness_resumes_after_a_kill(tiny_model, tmp_path):
     assert {int(state["step"]) for state in optimizer["state"].values()} == {2 * steps}
 
 
+@pytest.mark.slow
 def test_the_ray_backend(ray_cluster, tiny_model, tmp_path):  # noqa: F811
     options = "--backend ray --steps 2 --engines 1"
     env = os.environ | {"RAY_ADDRESS": ray_cluster.address}
@@ -74,20 +77,17 @@ def test_the_ray_backend(ray_cluster, tiny_model, tmp_path):  # noqa: F811
 
 
 @pytest.fixture(scope="module")
-def task():
-    return runpy.run_path(str(EXAMPLE))["Sums"](tiny.tokenizer())
+def example():
+    return runpy.run_path(str(EXAMPLE))
 
 
-def test_no_held_out_prompt_is_trained_on(task):
-    train, held_out = ({tuple(row["prompt_ids"]) for row in rows} for rows in (task.train, task.held_out))
+def test_no_held_out_prompt_is_trained_on(example):
+    parts = example["sums"](tiny.tokenizer())
+    train, held_out = ({tuple(row["prompt_ids"]) for row in rows} for rows in parts)
     assert (len(train), len(held_out)) == (65, 16) and train.isdisjoint(held_out)
 
 
-def test_the_reward(task):
-    texts = ["7</s>", "3+4 is 7.</s>", "7 or 8", "17</s>", "</s>"]
-    tokens = [task.tokenizer.encode(text, add_special_tokens=False) for text in texts]
-    reasons = ["stop" if text.endswith("</s>") else "length" for text in texts]
-    group = tr.Batch(
-        {"response_ids": tr.Ragged.from_list(tokens), "answer": ["7"] * 5, "finish_reason": reasons}
-    )
-    assert task.score(group) == [1, 0.75, 0, 0.5, 0.25]
+def test_the_reward(example):
+    texts, reasons = ["7", "3+4 is 7.", "7 or 8", "17", ""], ["stop", "stop", "length", "stop", "stop"]
+    group = tr.Batch({"response": texts, "answer": ["7"] * 5, "finish_reason": reasons})
+    assert example["score"](group) == [1, 0.75, 0, 0.5, 0.25]

@@ -8,12 +8,14 @@ from unittest import mock
 
 import loopback
 import psutil
+import pytest
 
 from tailrace.runs import RunReader
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "torchrun_grpo.py"
 
 
+@pytest.mark.slow
 def test_it_learns_and_resumes_after_a_kill(tiny_model, tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", EXAMPLE]
@@ -32,4 +34,6 @@ def test_it_learns_and_resumes_after_a_kill(tiny_model, tmp_path):
     metrics = [entry.metrics for entry in RunReader(tmp_path).entries()]
     assert printed.startswith(f"step {done + 1} ")
     assert [one["batch"] for one in metrics] == list(range(done + 10))
-    assert metrics[-1]["reward/mean"] > metrics[0]["reward/mean"] + 0.15
+    rewards = [one["reward/mean"] for one in metrics]
+    assert max(rewards[done : done + 2]) > rewards[0] + 0.1  # what was learnt has been loaded
+    assert rewards[-1] > rewards[0] + 0.15

@@ -258,6 +258,7 @@ def test_a_rollout_is_needed():
         rollout_func("model")
 
 
+@pytest.mark.slow
 def test_one_rollout_serves_two_ranks_and_its_errors_reach_both(trl, tiny_model, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
