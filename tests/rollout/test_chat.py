@@ -5,6 +5,7 @@ import chatty
 import pytest
 from chatty import add, call, says, spelt
 
+from tailrace._prompt_rows import ChatPrompt
 from tailrace.errors import InputError
 from tailrace.rollout.chat import ChatFormat, Conversation, TemplateError
 
@@ -21,7 +22,8 @@ class Chat:
     """A conversation with a model that says what it is told to."""
 
     def __init__(self, tools=None, tokenizer=TOKENIZER, tool_format=None, **kwargs):
-        self.conversation = Conversation(ChatFormat(tokenizer, tool_format), kwargs)
+        prompt = ChatPrompt([], template_kwargs=kwargs, templated=False)
+        self.conversation = Conversation(ChatFormat(tokenizer, tool_format), prompt)
         self.tokenizer, self.tools, self.messages = tokenizer, tools, [dict(ASK)]
 
     def turn(self, said, finish_reason="stop", **options):
@@ -213,7 +215,7 @@ def test_an_unknown_tool_and_odd_text_reach_the_agent():
 def test_a_call_cut_short_or_not_wanted_is_no_call():
     text = call("add", a=1, b=2)
     assert Chat([add]).turn(says(TOKENIZER, text, ""), "length") == {"role": "assistant", "content": text}
-    assert Chat([add]).turn(text, calls=False) == {"role": "assistant", "content": text}
+    assert Chat([]).turn(text) == {"role": "assistant", "content": text}
 
 
 def test_a_stop_string_cuts_the_text_and_begins_a_chain():
@@ -308,6 +310,13 @@ def test_a_function_needs_no_docstring():
 
     text = TOKENIZER.decode(Chat().conversation.encode([ASK], [look]).ids)
     assert '{"name": {"type": "string"}, "depth": {"type": "integer"}}, "required": ["name"]' in text
+
+
+def test_strict_and_empty_fields_of_a_schema_are_not_shown_to_the_model():
+    chat = Chat([{"type": "function", "function": {"name": "fly", "strict": True, "description": None}}])
+    chat.turn("Yes.")
+    text = TOKENIZER.decode(chat.chain)
+    assert '"fly"' in text and "strict" not in text and "null" not in text
 
 
 def test_template_kwargs_reach_the_template():

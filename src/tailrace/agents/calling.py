@@ -8,10 +8,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
 
 
-async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+async def call(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     """A plain function gets a thread, so that it holds up no other episode."""
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
@@ -26,11 +25,11 @@ class OneThread:
     """
 
     def __init__(self) -> None:
-        self._queue: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
-        self._last: Future[Any] | None = None
+        self._queue: SimpleQueue[tuple[Callable[[], object], Future[object]] | None] = SimpleQueue()
+        self._last: Future[object] | None = None
 
-    async def call(self, function: Callable[..., Any], /, *args: Any) -> Any:
-        # An earlier call that was given up may be stuck, and this one may be the `close` that frees it.
+    async def call(self, function: Callable[..., object], /, *args: object) -> object:
+        # If an earlier call is stuck on the thread, this one gets another: it may be the `close` that frees it.
         if inspect.iscoroutinefunction(function) or (self._last and not self._last.done()):
             return await call(function, *args)
         if self._last is None:

@@ -6,20 +6,22 @@ import inspect
 import json
 import typing
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
+from tailrace._prompt_rows import Row
 from tailrace.agents.calling import call
 from tailrace.errors import InputError, LimitError
 
 if TYPE_CHECKING:
     from tailrace.rollout import Episode
 
-Tool = Callable[..., Any]
+Tool = Callable[..., object]
+_Prepared = Callable[[], Awaitable[object]] | str  # a call that is ready to run, or what is wrong with it
 
 
-def tools(functions: Sequence[Tool]) -> Callable[["Episode", dict[str, Any]], Awaitable[dict[str, Any]]]:
+def tools(functions: Sequence[Tool]) -> Callable[["Episode", Row], Awaitable[Row]]:
     """An agent that offers the model these functions, and runs its calls until it answers without one.
 
         tr.Rollout(engines, tokenizer=tokenizer, agent=tr.agents.tools([add, search]))
@@ -36,20 +38,21 @@ def tools(functions: Sequence[Tool]) -> Callable[["Episode", dict[str, Any]], Aw
         raise InputError(f"each tool needs a name of its own, as `def` gives; these have {list(by_name)}")
     offered = list(functions)
 
-    async def agent(episode: "Episode", row: dict[str, Any]) -> dict[str, Any]:
-        messages, columns = list(episode.messages), episode.columns  # these outlast a tool that hangs
+    async def agent(episode: "Episode", row: Row) -> Row:
+        messages, columns = (
+            list(episode.messages),
+            episode.columns,
+        )  # the columns are kept even if a tool hangs
         columns.update(final_answer="", tool_calls=0, bad_calls=0)
         with contextlib.suppress(LimitError):  # the episode is then scored as it stands, with these columns
             while calls := (reply := await episode.chat(messages, tools=offered)).get("tool_calls"):
-                runs = [_bound(by_name, one["function"]) for one in calls]
+                runs = [_prepared(by_name, one["function"]) for one in calls]
                 columns["tool_calls"] += len(runs)
                 columns["bad_calls"] += sum(isinstance(run, str) for run in runs)
                 messages.append(reply)
                 for one, result in zip(calls, await _results(runs), strict=True):
-                    name = one["function"]["name"]
-                    messages.append(
-                        {"role": "tool", "tool_call_id": one["id"], "name": name, "content": result}
-                    )
+                    answers = {"tool_call_id": one["id"], "name": one["function"]["name"]}
+                    messages.append({"role": "tool", **answers, "content": result})
             columns["final_answer"] = reply.get("content") or ""
             columns["bad_calls"] += len(reply.get("invalid_tool_calls", ()))
         return dict(columns)
@@ -57,8 +60,7 @@ def tools(functions: Sequence[Tool]) -> Callable[["Episode", dict[str, Any]], Aw
     return agent
 
 
-def _bound(by_name: Mapping[str, Tool], wanted: Mapping[str, Any]) -> Callable[[], Awaitable[Any]] | str:
-    """The call, ready to run, or else what is wrong with it, for the model to read."""
+def _prepared(by_name: Mapping[str, Tool], wanted: Row) -> _Prepared:
     name, arguments = wanted["name"], dict(wanted["arguments"])
     if (function := by_name.get(name)) is None:
         return f"Error: there is no tool named {name}. The tools are {', '.join(by_name)}."
@@ -66,7 +68,7 @@ def _bound(by_name: Mapping[str, Tool], wanted: Mapping[str, Any]) -> Callable[[
         inspect.signature(function).bind(**arguments)
     except TypeError as error:
         return f"Error: {error}."
-    # Checked here, or a wrong type would crash the function and pass for the tool's own fault.
+    # Types are checked here, or a wrong type would crash the function and pass for the tool's own fault.
     for key, kind in typing.get_type_hints(function).items():
         if key in arguments:
             try:
@@ -76,10 +78,10 @@ def _bound(by_name: Mapping[str, Tool], wanted: Mapping[str, Any]) -> Callable[[
     return lambda: call(function, **arguments)
 
 
-async def _results(runs: Sequence[Callable[[], Awaitable[Any]] | str]) -> list[str]:
+async def _results(runs: Sequence[_Prepared]) -> list[str]:
     """Parallel calls run side by side. If one raises, the others are cancelled."""
 
-    async def text(run: Callable[[], Awaitable[Any]] | str) -> str:
+    async def text(run: _Prepared) -> str:
         result = run if isinstance(run, str) else await run()
         return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 

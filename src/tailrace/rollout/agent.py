@@ -23,7 +23,7 @@ from tailrace.rollout.engine import Sampling
 from tailrace.rollout.episode import Answer, Episode, Setting
 from tailrace.rollout.scores import UserCode
 from tailrace.rollout.threads import Mailbox, UserError
-from tailrace.rollout.transcript import Limits, Opening, Transcript
+from tailrace.rollout.transcript import Limits, OpenTurn, Transcript
 from tailrace.rollout.virtual import Owner
 
 log = logging.getLogger("tailrace")
@@ -112,7 +112,7 @@ class _Run:
             turns=self,
         )
         self.failure: str | None = None
-        self._open: dict[Answer, tuple[Opening, Turn]] = {}
+        self._open: dict[Answer, tuple[OpenTurn, Turn]] = {}
         self._deferred: dict[Answer, tuple[tuple[int, ...], Sampling]] = {}  # until open turns have ended
         self._ended = False
         # The agent's own time, on its loop's clock: what is past, and since when it has had no turn open.

@@ -1,7 +1,8 @@
 """An event loop for the user's async functions, apart from the engines', since any of them may block it.
 
-All calls share one loop, so that an HTTP client made in one works in the next. A coroutine that blocks the loop
-for too long keeps it, and the others there get `LoopLost`, upon which they start again on a new one.
+All calls share one loop, so that an HTTP client made in one works in the next. A watchdog thread times each step
+of a task. Say job A calls `time.sleep(60)`, with a patience of 10 s and a limit of 30 s. At second 10 the loop is left
+to A, and the other jobs get `LoopLost`, upon which they start again on a new one. At second 30, A gets `Blocked`.
 """
 
 import asyncio
@@ -14,7 +15,9 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Set
+from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -37,25 +40,25 @@ class Blocked(Exception):
 
 
 def wake(loop: asyncio.AbstractEventLoop, function: Callable[[], object]) -> None:
-    """From the engines' loop, have any other loop call it."""
+    """From the engines' loop, have any other loop call `function`."""
     loop.send(function) if isinstance(loop, _UserLoop) else post(loop, function)
 
 
 @dataclass(eq=False)
 class _Job:
-    work: Awaitable[Any]
+    work: Awaitable[object]
     owner: Owner
     patience: float  # the seconds for which it may block others
     limit: float  # and for which it may block at all
-    future: "asyncio.Future[Any]"  # on the engines' loop
-    task: "asyncio.Task[None] | None" = None
+    future: asyncio.Future[Any]  # on the engines' loop
+    task: asyncio.Task[None] | None = None
 
 
 _JOB = contextvars.ContextVar[_Job]("job")
 
 
 class Coroutines:
-    """Its methods are called on the engines' loop."""
+    """Runs jobs on the user's loop, and replaces a loop that is blocked. It is called on the engines' loop."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -95,7 +98,11 @@ class _Selector(selectors.DefaultSelector):
 
 
 class _UserLoop(asyncio.SelectorEventLoop):
-    """In virtual time it follows the engines' clock, but the real one while it waits for the real world."""
+    """In virtual time it follows the engines' clock, but the real one while it waits for a socket, thread or process.
+
+    So with simulated engines `await asyncio.sleep(100)` takes no real time, and an HTTP call's timeout does not
+    fire early.
+    """
 
     def __init__(self, clock: Clock) -> None:
         self._rollout_clock, self._engines = clock, asyncio.get_running_loop()
@@ -103,21 +110,21 @@ class _UserLoop(asyncio.SelectorEventLoop):
         self.lost = False
         self._virtual = clock.virtual
         self._jobs: set[_Job] = set()
-        self._job_of: weakref.WeakKeyDictionary[asyncio.Future[Any], _Job] = weakref.WeakKeyDictionary()
+        self._job_of: weakref.WeakKeyDictionary[object, _Job] = weakref.WeakKeyDictionary()  # by task
         self._busy_since = math.inf
         # Its time is an offset from one of two clocks, and changes between them without a jump.
-        self._time: tuple[Callable[[], float], float] = time.monotonic, 0.0
-        self._threads = self._sent = self._received = 0
+        self._time: tuple[Callable[[], float], float]
+        self._time = (lambda: clock.now) if clock.virtual else time.monotonic, 0.0
+        self._threads = 0  # that jobs are waiting for
+        self._sent = self._received = 0  # calls from the engines' loop
         self._processes: weakref.WeakSet[asyncio.SubprocessTransport] = weakref.WeakSet()
-        self._alarm: asyncio.TimerHandle | None = None
-        if clock.virtual:
-            self._time = (lambda: clock.now), 0.0
+        self._timer: asyncio.TimerHandle | None = None
         super().__init__(self._sockets)
         self._mailbox = Mailbox(self)
         self.set_task_factory(self._new_task)
         self._thread = threading.Thread(target=self._serve, name=USER_THREAD, daemon=True)
         self._thread.start()
-        threading.Thread(target=self._watch, name="tailrace-watch", daemon=True).start()
+        threading.Thread(target=self._watchdog, name="tailrace-watch", daemon=True).start()
 
     # Called on the engines' loop.
 
@@ -146,7 +153,7 @@ class _UserLoop(asyncio.SelectorEventLoop):
             self._follow(time.monotonic)
             self._rollout_clock.holds.pop(self, None)
             self._rollout_clock.outside[self] = Owner()
-            post(self, bool)  # it may be waiting for a virtual timer
+            post(self, bool)  # wake the loop, which may be waiting for a virtual timer
 
     def retire(self) -> None:
         """End the loop, once its coroutines have been cancelled and have cleaned up."""
@@ -154,39 +161,32 @@ class _UserLoop(asyncio.SelectorEventLoop):
         self._rollout_clock.outside.pop(self, None)
 
         async def drain() -> None:
-            # The jobs first, since their cleanup may need the other tasks. A second cancel would cut it short.
-            jobs = {job.task for job in self._job_of.values() if job.task}
-            for task in jobs:
-                if not task.cancelling():
-                    task.cancel()
-            await asyncio.gather(*jobs, return_exceptions=True)
-            others = asyncio.all_tasks() - {asyncio.current_task()}
-            for other in others:
-                if not other.cancelling():
-                    other.cancel()
-            await asyncio.gather(*others, return_exceptions=True)
+            # The jobs go first, since their cleanup may need the other tasks.
+            await _cancel({job.task for job in self._job_of.values() if job.task})
+            await _cancel({task for task in asyncio.all_tasks() if task is not asyncio.current_task()})
             self.stop()
 
         self.send(lambda: self.create_task(drain()))
 
-    def _idle(self, received: int, wake: float | None, outside: bool) -> None:
+    def _note_idle(self, received: int, wake: float | None, outside: bool) -> None:
+        """Let virtual time pass, up to this loop's next timer, unless it has been sent more since it went idle."""
         clock = self._rollout_clock
         if received == self._sent and self._virtual:
             clock.holds.pop(self, None)
             clock.outside.pop(self, None)
             if outside and self._jobs:
                 clock.outside[self] = Owner()
-            if self._alarm:
-                self._alarm.cancel()
-            self._alarm = None if wake is None else self._engines.call_at(wake, self.send, bool)
+            if self._timer:
+                self._timer.cancel()
+            self._timer = None if wake is None else self._engines.call_at(wake, self.send, bool)
 
-    def _give_up(self, culprit: _Job) -> None:
+    def _leave_to(self, blocker: _Job) -> None:
         if self.lost:
             return
         self.lost = True
         self.use_real_time()
-        self._rollout_clock.outside[self] = culprit.owner
-        for job in self._jobs - {culprit}:
+        self._rollout_clock.outside[self] = blocker.owner
+        for job in self._jobs - {blocker}:
             if not job.future.done():
                 job.future.set_exception(LoopLost())
         if not self._jobs:
@@ -199,7 +199,7 @@ class _UserLoop(asyncio.SelectorEventLoop):
         while self._thread.is_alive() and not self.lost and time.monotonic() < deadline:
             self._thread.join(_WATCH_SECONDS)
 
-    def _watch(self) -> None:
+    def _watchdog(self) -> None:
         # One pass of the loop runs a step of many tasks, and each answers only for its own step.
         step, since = (0, math.inf), math.inf
         while self._thread.is_alive():
@@ -211,7 +211,7 @@ class _UserLoop(asyncio.SelectorEventLoop):
                 continue
             blocked, overdue = time.monotonic() - since, job.owner.overdue or job.future.done()
             if blocked > (min(GRACE, job.patience) if overdue else job.patience):
-                post(self._engines, partial(self._give_up, job))
+                post(self._engines, partial(self._leave_to, job))
             if blocked > job.limit and (frame := sys._current_frames().get(self._thread.ident or 0)):
                 settle(job.future, error=Blocked("".join(traceback.format_stack(frame, 3)).rstrip()))
             if self.lost and job.future.done():
@@ -230,17 +230,18 @@ class _UserLoop(asyncio.SelectorEventLoop):
     def _follow(self, source: Callable[[], float]) -> None:
         self._time = source, self.time() - source()
 
-    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> "asyncio.Future[Any]":  # type: ignore[override]
+    def run_in_executor(
+        self, executor: Executor | None, func: Callable[..., T], *args: object
+    ) -> asyncio.Future[T]:
         """As `asyncio.to_thread` does, but on a daemon, so that a function that hangs lets the program exit."""
 
         def run() -> None:
             try:
-                result = func(*args)
-                post(self, lambda: None if future.done() else future.set_result(result))
-            except BaseException as raised:
-                error = raised if isinstance(raised, Exception) else UserError.of(raised)
-                error = UserError.of(error) if isinstance(error, StopIteration) else error
-                post(self, lambda: None if future.done() else future.set_exception(error))
+                settle(future, func(*args))
+            except Exception as error:  # a future cannot carry StopIteration
+                settle(future, error=UserError.of(error) if isinstance(error, StopIteration) else error)
+            except BaseException as error:
+                settle(future, error=UserError.of(error))
 
         def ended(_: object) -> None:
             self._threads -= 1
@@ -262,7 +263,7 @@ class _UserLoop(asyncio.SelectorEventLoop):
         self._processes.add(process[0])  # it may have no pipe, or outlive its pipes
         return process
 
-    def _new_task(self, loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> "asyncio.Task[Any]":
+    def _new_task(self, loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
         task = asyncio.Task(work, loop=loop, **options)
         if job := _JOB.get(None):  # so that a job answers for the tasks that it starts
             self._job_of[task] = job
@@ -291,14 +292,10 @@ class _UserLoop(asyncio.SelectorEventLoop):
         self._busy_since = math.inf
         try:
             if not self._virtual:
-                if (
-                    self._time[0] is not time.monotonic
-                ):  # `use_real_time` came during this loop's own `_follow`
+                if self._time[0] is not time.monotonic:  # `use_real_time` raced with the `_follow` below
                     self._follow(time.monotonic)
                 return select(timeout)
-            if timeout == 0:
-                return select(0)
-            if events := select(0):
+            if (events := select(0)) or timeout == 0:
                 return events
             # The first socket is the loop's own. With no timer, only something outside can end the wait.
             outside = timeout is None or self._threads > 0 or len(self._sockets.get_map()) > 1
@@ -306,16 +303,21 @@ class _UserLoop(asyncio.SelectorEventLoop):
             wake = None if outside or timeout is None else self._rollout_clock.now + timeout + 1e-6
             received = self._received
             self._follow(time.monotonic if outside else lambda: self._rollout_clock.now)
-            post(self._engines, lambda: self._idle(received, wake, outside))
+            post(self._engines, lambda: self._note_idle(received, wake, outside))
             return select(timeout if outside else None)
         finally:
             self._busy_since = time.monotonic()
 
     def _serve(self) -> None:
         while True:
-            try:
+            with suppress(SystemExit, KeyboardInterrupt):  # raised by a job's task, so the job gets it too
                 self.run_forever()
                 break
-            except (SystemExit, KeyboardInterrupt):  # from a task that a job started, which the job then gets
-                continue
         self.close()
+
+
+async def _cancel(tasks: Set[asyncio.Task[object]]) -> None:
+    for task in tasks:
+        if not task.cancelling():  # a second cancel would cut its cleanup short
+            task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

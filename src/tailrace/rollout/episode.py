@@ -13,7 +13,7 @@ from tailrace.errors import InputError, LimitError
 from tailrace.rollout.chain import Chain, Tokenizer
 from tailrace.rollout.chat import ChatFormat, Conversation, TemplateError
 from tailrace.rollout.coroutines import wake
-from tailrace.rollout.endpoint import Endpoint, Reply
+from tailrace.rollout.endpoint import Endpoint, Query, Reply
 from tailrace.rollout.engine import Sampling, checked_sampling
 
 T = TypeVar("T")
@@ -162,11 +162,9 @@ class Episode:
         message = conversation.reply(context, turn.tokens, turn.finish_reason, stop=sampling.stop)
         return Reply(message, turn.finish_reason, len(context.ids), len(turn.tokens))
 
-    async def _serve(
-        self, messages: Any, tools: Any, *, max_tokens: int | None, stop: Sequence[str]
-    ) -> Reply:
+    async def _serve(self, query: Query) -> Reply:
         """A client of the endpoint may shorten a turn, and has no other say in its sampling."""
-        own = self.sampling
+        own, (messages, tools, max_tokens, stop) = self.sampling, query
         most = min(max_tokens or own.max_new_tokens, own.max_new_tokens)
         if most == own.max_new_tokens and not stop:
             return await self._chat(messages, tools, own)
@@ -176,7 +174,7 @@ class Episode:
         if self._setting.format is None:
             raise InputError("chat needs a chat template: give the Rollout a `tokenizer`")
         with self._lock:
-            self._conversation = self._conversation or Conversation.of_prompt(
+            self._conversation = self._conversation or Conversation(
                 self._setting.format, self._chat_prompt(), self._prompt_ids
             )
             return self._conversation

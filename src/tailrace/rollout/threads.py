@@ -1,7 +1,7 @@
 """Threads for the user's plain functions, which never run on the engines' loop.
 
-Python cannot end a thread. So these are daemons, which the program's exit does not wait for, and each call has
-its own, so that one that is stuck holds up no later call.
+Python cannot end a thread. So these are daemons, which the program's exit does not wait for, and each call of
+`generate` or `stream` has its own, so that one that is stuck holds up no later call.
 """
 
 import asyncio
@@ -27,8 +27,8 @@ T = TypeVar("T")
 
 USER_THREAD = "tailrace-user"
 GRACE = 1.0  # seconds for which the code of an overdue call may still hold up others
-_OURS = (str(Path(__file__).parents[1]), str(Path(asyncio.__file__).parent))
-_FRAMES = 12
+_LIBRARY = (str(Path(__file__).parents[1]), str(Path(asyncio.__file__).parent))
+_FRAMES = 12  # in an error's message
 
 
 class UserError(RolloutError):
@@ -39,12 +39,11 @@ class UserError(RolloutError):
         """Its message has the error, then the user's own part of the traceback."""
         if isinstance(error, UserError):
             return error
-        frames = [
-            one for one in traceback.extract_tb(error.__traceback__) if not one.filename.startswith(_OURS)
-        ]
-        wrapped = UserError(
-            "\n".join([describe(error), "".join(traceback.format_list(frames[-_FRAMES:]))]).rstrip()
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = traceback.format_list(
+            [one for one in frames if not one.filename.startswith(_LIBRARY)][-_FRAMES:]
         )
+        wrapped = UserError(f"{describe(error)}\n{''.join(lines)}".rstrip())
         wrapped.__cause__ = error
         return wrapped
 
@@ -63,17 +62,17 @@ class Mailbox:
     """Like `post`, but the loop is woken once for all that arrives before it looks. A wake costs a system call."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop, self._due = loop, False
+        self._loop, self._scheduled = loop, False
         self._calls: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
 
     def post(self, function: Callable[..., object], *arguments: object) -> None:
         self._calls.append((function, arguments))
-        if not self._due:
-            self._due = True
+        if not self._scheduled:
+            self._scheduled = True
             post(self._loop, self._deliver)
 
     def _deliver(self) -> None:
-        self._due = False
+        self._scheduled = False
         for _ in range(len(self._calls)):
             function, arguments = self._calls.popleft()
             function(*arguments)
@@ -86,7 +85,7 @@ def settle(future: "asyncio.Future[Any]", outcome: object = None, *, error: Exce
         if future.done():
             if inspect.iscoroutine(outcome):
                 outcome.close()  # or Python would warn that it was never awaited
-        elif error:
+        elif error is not None:
             future.set_exception(error)
         else:
             future.set_result(outcome)
@@ -113,9 +112,10 @@ class Worker:
         return future
 
     def close(self) -> None:
-        self._queue.put((-math.inf, next(self._arrivals), bool, None))
+        self._queue.put((-math.inf, next(self._arrivals), bool, None))  # without a future, it ends the thread
 
     def _serve(self) -> None:
+        # `_run` has a frame of its own, so that an idle thread holds no group.
         while self._run(*self._queue.get()[2:]):
             pass
 
@@ -136,26 +136,26 @@ class _Entry:
 
 
 class Gate:
-    """Lets the calls' scores run one at a time, so that they need not be thread-safe. One that is stuck is passed."""
+    """A lock, so that scores need not be thread-safe. It stops waiting for a holder that is stuck."""
 
     def __init__(self, patience: float) -> None:
         self._patience = patience
-        self._line: list[_Entry] = []
+        self._queue: list[_Entry] = []
         self._changed = threading.Condition()
 
     @contextmanager
     def entered(self, owner: Owner) -> Iterator[None]:
         entry = _Entry(owner)
         with self._changed:
-            self._line.append(entry)
-            while not all(map(self._stuck, self._line[: self._line.index(entry)])):
+            self._queue.append(entry)
+            while not all(map(self._stuck, self._queue[: self._queue.index(entry)])):
                 self._changed.wait(GRACE / 4)
             entry.began = time.monotonic()
         try:
             yield
         finally:
             with self._changed:
-                self._line.remove(entry)
+                self._queue.remove(entry)
                 self._changed.notify_all()
 
     def _stuck(self, entry: _Entry) -> bool:

@@ -14,6 +14,8 @@ MASKED = -1  # the version of tokens that the model did not write
 class Limits:
     """What one episode may spend. None is no limit.
 
+        tr.Rollout(engines, agent=agent, limits=tr.Limits(turns=8, tokens=4096, seconds=600))
+
     `turns` and `tokens` count what the model writes. `seconds` counts the agent's own time: waiting for an
     engine is free, so that a busy pool cuts no episode short. A spent limit ends the episode with the
     `finish_reason` "turns", "length" or "time". Unless the agent or a `score` gives it a reward, it has `reward`.
@@ -45,13 +47,13 @@ class Branch:
 
 
 @dataclass(eq=False, frozen=True, slots=True)
-class Opening:
-    """A turn that has been admitted."""
+class OpenTurn:
+    """A turn that the limits allow, and that has not ended."""
 
     number: int
     ids: tuple[int, ...]
     budget: int
-    last_room: bool  # using the whole budget spends the episode's tokens or fills the context
+    hits_limit: bool  # using the whole budget spends the episode's tokens or fills the context
     engine: int  # whose cache is likely to hold the first `cached` of its ids; -1 for none
     cached: int
 
@@ -65,59 +67,57 @@ class Transcript:
     spent: str | None = None  # the finish reason of the limit that has ended it
     branches: list[Branch] = field(default_factory=list)
     _opened: int = 0
-    _promised: int = 0  # the budgets of the open turns
+    _reserved: int = 0  # the budgets of the open turns
     _tokens: int = 0
     _moves: int = 0
     _last_reason: str = "stop"
 
     def must_wait(self, most: int) -> bool:
-        """Whether a turn's budget depends on how many tokens the open turns will use."""
+        """Whether a turn's budget depends on the open turns: with 10 tokens left and 8 reserved, one of 5 waits."""
         limit = self.limits.tokens
-        return limit is not None and self._promised > 0 and limit - self._tokens - self._promised < most
+        return limit is not None and self._reserved > 0 and limit - self._tokens - self._reserved < most
 
-    def open(self, ids: tuple[int, ...], most: int) -> Opening:
+    def open(self, ids: tuple[int, ...], most: int) -> OpenTurn:
         """Admit a turn of up to `most` tokens, or raise `LimitError`."""
         limits, branch = self.limits, self._continued(ids)
         known = branch.ids if branch else ()
-        ids = known + checked_tokens(
-            "the turn's input", ids[len(known) :], self.vocabulary, empty=bool(known)
-        )
-        rooms = [] if self.context is None else [self.context - len(ids)]
-        rooms += [] if limits.tokens is None else [limits.tokens - self._tokens]
+        new = checked_tokens("the turn's input", ids[len(known) :], self.vocabulary, empty=bool(known))
+        ids = known + new
+        caps = [] if self.context is None else [self.context - len(ids)]
+        caps += [] if limits.tokens is None else [limits.tokens - self._tokens]
         if self._opened == limits.turns:
             self.spent = self.spent or "turns"
-        if min(rooms, default=1) < 1:
+        if min(caps, default=1) < 1:
             self.spent = self.spent or "length"
         if self.spent:
             raise LimitError(self.spent)
-        budget = min([most, *rooms])
+        budget = min([most, *caps])
         self._opened += 1
-        self._promised += budget
+        self._reserved += budget
         # A new chain often begins like the last one, so it goes to the same engine.
-        near = branch or (self.branches[-1] if self.branches else None)
+        nearest = branch or (self.branches[-1] if self.branches else None)
         cached = len(known) if branch else min(len(self.prompt), len(ids))
-        return Opening(
-            self._opened - 1, ids, budget, budget in rooms, near.chain.engine if near else -1, cached
-        )
+        engine = nearest.chain.engine if nearest else -1
+        return OpenTurn(self._opened - 1, ids, budget, budget in caps, engine, cached)
 
-    def close(self, opening: Opening, turn: Chain | None, moves: int = 0) -> None:
+    def close(self, opened: OpenTurn, turn: Chain | None, moves: int = 0) -> None:
         """Add a finished turn to the chain that it continues, or begin one. None is a turn that was dropped.
 
         After [p] -> [a], a turn [p, a, g] -> [b] makes the row p | a g b, with g masked. A second turn from
         [p, a, h] then continues no chain. It begins one whose prompt holds a, so a is trained only once.
         """
-        self._promised -= opening.budget
+        self._reserved -= opened.budget
         if turn is None:
             return
         assert turn.finish_reason is not None
         self._tokens, self._moves = self._tokens + len(turn.tokens), self._moves + moves
         self._last_reason = turn.finish_reason
-        if opening.last_room and turn.finish_reason == "length":
+        if opened.hits_limit and turn.finish_reason == "length":
             self.spent = self.spent or "length"
-        ids = opening.ids + tuple(turn.tokens)
-        if (branch := self._continued(opening.ids)) is None:
-            self.branches.append(branch := Branch(Chain(opening.ids, turns=0), opening.ids))
-        branch.chain.extend(opening.ids[len(branch.ids) :], MASKED, turn)
+        ids = opened.ids + tuple(turn.tokens)
+        if (branch := self._continued(opened.ids)) is None:
+            self.branches.append(branch := Branch(Chain(opened.ids, turns=0), opened.ids))
+        branch.chain.extend(opened.ids[len(branch.ids) :], MASKED, turn)
         branch.ids = ids
 
     def finish(self) -> tuple[list[Chain], Outcome]:

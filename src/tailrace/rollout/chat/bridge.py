@@ -1,13 +1,16 @@
 """The glue between a sampled turn and the next one, from the model's own template.
 
-The history is rendered with a label in place of what the model wrote. The glue is what follows the first stop token
-after that label:
+Say the input P got the ids S, which decode to "42<|im_end|>", and the user answers "Sure?". Encoding the whole chat
+again might give "4", "2" where the model sampled "42". So the chat is rendered with a label in place of the reply:
 
-    ...<|im_start|>assistant\\nLABEL<|im_end|>\\n<|im_start|>tool\\n59<|im_end|>\\n<|im_start|>assistant\\n
-                                            ^ from here
+    ...<|im_start|>assistant\\nLABEL<|im_end|>\\n<|im_start|>user\\nSure?<|im_end|>\\n<|im_start|>assistant\\n
+                                            ^ the glue G: all after the stop token that follows the label
 
-Whether a chain may go on, and whether a short history gives the same glue, is worked out on the whole history the
-first time that a situation occurs. After that a turn costs one short render.
+Only G is encoded, and the next input is P + S + G. Where the template would change P or S, as Qwen3's drops the
+reasoning of earlier turns, there is no glue, and a fresh render begins a new chain.
+
+Finding that out takes renders of the whole history, so it is done once for each situation: the shapes of the messages,
+and roughly their number. A later turn costs one render of the system prompt, the last question and the new messages.
 """
 
 from functools import lru_cache
@@ -20,7 +23,7 @@ from tailrace.rollout.chat.template import LABEL, Template, TemplateError, label
 _EXACT_LENGTHS = 16
 
 
-class Text(NamedTuple):
+class Encoded(NamedTuple):
     text: str
     ids: tuple[int, ...]
 
@@ -30,7 +33,7 @@ class Outline(NamedTuple):
 
     system: History = ()
     question: History = ()  # the last user message
-    kinds: frozenset[object] = frozenset()
+    kinds: frozenset[object] = frozenset()  # the shapes of all its messages
     recent: tuple[object, ...] = ()  # the shapes of the last assistant message and those after it
 
     def extended(self, messages: History) -> "Outline":
@@ -49,32 +52,34 @@ class Outline(NamedTuple):
 class Bridge:
     def __init__(self, template: Template) -> None:
         self.template = template
-        self._continues: dict[object, bool] = {}
+        self._continues: dict[object, bool] = {}  # by situation
         self._needs_history = self._needs_tools = False
         # Siblings share their first input, and often their tools' results.
         self.fresh = lru_cache(256)(self._fresh)
-        self._shared = lru_cache(256)(self._glue)
+        self._cached_glue = lru_cache(256)(self._glue)
 
-    def _fresh(self, history: History, tools: str) -> Text:
+    def _fresh(self, history: History, tools: str) -> Encoded:
         self.template.check(history, tools)
         text = self.template.render(history, tools)
-        return Text(text, tuple(self.template.vocabulary.encode(text)))
+        return Encoded(text, tuple(self.template.vocabulary.encode(text)))
 
-    def glue(self, history: History, at: int, outline: Outline, tools: str, stop: str) -> Text | None:
+    def glue(self, history: History, at: int, outline: Outline, tools: str, stop: str) -> Encoded | None:
         """What follows the turn `history[at]`, which ended with `stop`. None if a new chain must begin.
 
         `outline` is that of the messages before the turn.
         """
         turn, new = history[at], history[at + 1 :]
         size = at if at < _EXACT_LENGTHS else _EXACT_LENGTHS + at.bit_length()
-        inline = bool(self.template.reasoning_tags and self.template.reasoning_tags[1] in turn.content)
+        inline_reasoning = bool(
+            self.template.reasoning_tags and self.template.reasoning_tags[1] in turn.content
+        )
         shapes = tuple(message.shape() for message in history[at:])
-        situation = size, outline.kinds, outline.recent, shapes, inline, bool(tools), stop
+        situation = size, outline.kinds, outline.recent, shapes, inline_reasoning, bool(tools), stop
         if (continues := self._continues.get(situation)) is None:
             self.template.check(history, tools)
-            continues = self._keeps(history, at, tools, stop)
+            continues = self._can_continue(history, at, tools, stop)
             if continues and not self._needs_history:
-                self._compare(history, at, outline, tools, stop)
+                self._learn_dependencies(history, at, outline, tools, stop)
             if len(self._continues) >= 4096:
                 self._continues.clear()
             self._continues[situation] = continues
@@ -83,17 +88,17 @@ class Bridge:
         if self._needs_history:
             return self._glue(history[:at], labelled(turn, 0), new, tools, stop)
         before = outline.system + outline.question
-        return self._shared(before, labelled(turn, 0), new, tools if self._needs_tools else "", stop)
+        return self._cached_glue(before, labelled(turn, 0), new, tools if self._needs_tools else "", stop)
 
-    def _keeps(self, history: History, at: int, tools: str, stop: str) -> bool:
+    def _can_continue(self, history: History, at: int, tools: str, stop: str) -> bool:
         """Whether the template keeps the turn's input, all of the turn, and its stop token."""
         messages = [labelled(message, index) for index, message in enumerate(history)]
         before, after = self.template.render(messages[:at], tools), self.template.render(messages, tools)
         # The generation prompt is left out: it may hold an empty <think> block, which nobody sampled.
-        said = max((found.end() for found in LABEL.finditer(before)), default=0)
-        if not after.startswith(before[:said]):
+        input_end = max((found.end() for found in LABEL.finditer(before)), default=0)
+        if not after.startswith(before[:input_end]):
             return False
-        turn = [after.find(one, said) for one in _labels(messages[at])]
+        turn = [after.find(one, input_end) for one in _labels(messages[at])]
         if min(turn) < 0:
             return False
         cut = after.find(stop, max(turn))
@@ -103,8 +108,8 @@ class Bridge:
         # Between the turn's text and its stop token, a template writes no more than the end of a call.
         return bool(history[at].calls) or not LABEL.sub("", after[max(turn) : cut]).strip()
 
-    def _compare(self, history: History, at: int, outline: Outline, tools: str, stop: str) -> None:
-        """Notes what the glue depends on. Rendering the tools is often half the cost of a short history."""
+    def _learn_dependencies(self, history: History, at: int, outline: Outline, tools: str, stop: str) -> None:
+        """Note whether the glue changes without the older messages, or without the tools, which are slow to render."""
         turn, new = labelled(history[at], 0), history[at + 1 :]
         whole = self._glue(history[:at], turn, new, tools, stop)
 
@@ -119,17 +124,16 @@ class Bridge:
         if differs(tools):
             self._needs_history = True
 
-    def _glue(self, before: History, turn: Message, new: History, tools: str, stop: str) -> Text | None:
+    def _glue(self, before: History, turn: Message, new: History, tools: str, stop: str) -> Encoded | None:
         """`turn` is the only labelled message."""
         text = self.template.render([*before, turn, *new], tools)
         _, found, rest = text.rpartition(_labels(turn)[-1])
         if not found or (cut := rest.find(stop)) < 0:
             return None
-        # With the stop token, which may take the white space after it, or keep a space from being put before it.
-        return Text(rest[cut:], tuple(self.template.vocabulary.encode(rest[cut:])[1:]))
+        # The stop token is encoded too and then dropped, since it affects how white space after it is encoded.
+        return Encoded(rest[cut:], tuple(self.template.vocabulary.encode(rest[cut:])[1:]))
 
 
 def _labels(message: Message) -> list[str]:
-    return LABEL.findall(
-        "".join([message.reasoning, message.content, *(call.arguments for call in message.calls)])
-    )
+    arguments = (call.arguments for call in message.calls)
+    return LABEL.findall("".join([message.reasoning, message.content, *arguments]))

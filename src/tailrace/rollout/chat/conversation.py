@@ -7,26 +7,17 @@ import threading
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from tailrace._prompt_rows import ChatPrompt
 from tailrace._vocabulary import MARKERS, Vocabulary, unescape
 from tailrace.errors import InputError
 from tailrace.rollout.chat.bridge import Bridge, Outline
-from tailrace.rollout.chat.messages import History, Message, pair_results, read_message, role_of
-from tailrace.rollout.chat.replies import FORMATS, Parser, Reply, split_reasoning
+from tailrace.rollout.chat.messages import ChatMessage, History, Message, pair_results, read_message, role_of
+from tailrace.rollout.chat.replies import FORMATS, Parsed, Parser, split_reasoning
 from tailrace.rollout.chat.template import Template, TemplateError
 from tailrace.rollout.chat.tools import read_tools
-
-_SET_HERE = (
-    "conversation",
-    "messages",
-    "tools",
-    "tokenize",
-    "add_generation_prompt",
-    "continue_final_message",
-)
 
 
 class ChatFormat:
@@ -35,28 +26,28 @@ class ChatFormat:
     `tool_format` is the name of a format, a transformers response schema, or None to tell it from the template.
     """
 
-    def __init__(self, tokenizer: Any, tool_format: str | Mapping[str, Any] | None = None) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, tool_format: str | Mapping[str, object] | None = None) -> None:
+        self._tokenizer, self._name = tokenizer, getattr(tokenizer, "name_or_path", "") or "the tokenizer"
         self._parser: Parser | None = None
         self._bridges: dict[str, Bridge] = {}
         self._lock = threading.Lock()
         if isinstance(tool_format, Mapping):
-            self._parser = Parser([tool_format], whole=True)
+            self._parser = Parser([tool_format], reads_all=True)
         elif isinstance(tool_format, str) and tool_format in FORMATS:
             self._parser = Parser.named(tool_format)
         elif tool_format is not None:
-            raise InputError(
-                f"tool_format must be one of {', '.join(FORMATS)} or a response schema, not {tool_format!r:.60}"
-            )
+            wanted = f"one of {', '.join(FORMATS)} or a response schema"
+            raise InputError(f"tool_format must be {wanted}, not {tool_format!r:.60}")
         self._is_given = tool_format is not None
 
-    def bridge(self, template_kwargs: Mapping[str, Any]) -> Bridge:
+    def bridge(self, template_kwargs: Mapping[str, object]) -> Bridge:
         key = repr(sorted(template_kwargs.items()))
         with self._lock:
             if key not in self._bridges:
                 if len(self._bridges) >= 64:
                     del self._bridges[next(iter(self._bridges))]
-                template = Template(self._tokenizer, self._vocabulary, self._source, template_kwargs)
+                source, apply = self._source, partial(self._tokenizer.apply_chat_template, **template_kwargs)
+                template = Template(apply, f"the chat template of {self._name}", source, self._vocabulary)
                 self._bridges[key] = Bridge(template)
             return self._bridges[key]
 
@@ -64,18 +55,15 @@ class ChatFormat:
         """None where replies are plain text: there are no tools, and the user named no format."""
         if self._parser is None and tools:
             own = getattr(self._tokenizer, "response_template", None)
-            self._parser = Parser([own], whole=True) if own else Parser.detect(template)
+            self._parser = Parser([own], reads_all=True) if own else Parser.detect(template)
         return self._parser if tools or self._is_given else None
 
     @cached_property
     def _source(self) -> str:
-        if self._tokenizer is None:
-            raise TemplateError("chat messages need a tokenizer: give the rollout one")
-        name = getattr(self._tokenizer, "name_or_path", "") or "the tokenizer"
         if not (source := getattr(self._tokenizer, "chat_template", None)):
-            raise TemplateError(f"{name} has no chat template")
+            raise TemplateError(f"{self._name} has no chat template")
         if not hasattr(self._tokenizer, "backend_tokenizer"):
-            raise TemplateError(f"chat messages need a fast tokenizer, and {name} is not one")
+            raise TemplateError(f"chat messages need a fast tokenizer, and {self._name} is not one")
         return "".join(source.values()) if isinstance(source, dict) else str(source)
 
     @cached_property
@@ -92,7 +80,7 @@ class Context:
     history: History
     outline: Outline
     tools: str
-    key: int
+    key: int  # the hash of `history`
     prefill: str = ""  # the start of the reply, with which `ids` end and `ending` does not
 
 
@@ -102,11 +90,11 @@ class _Turn:
     tokens: tuple[int, ...]
     message: Message
     stop: str  # the stop token, or "" if the message is not all that was sampled before one
-    returned: object
+    returned: ChatMessage  # the very dict that the agent got
 
 
-class _Read(NamedTuple):
-    """A history as it was given and as it was read. `keys[i]` stands for its first i messages."""
+class _ReadHistory(NamedTuple):
+    """A history as it was given and as it was read. `keys[i]` is the hash of its first i messages."""
 
     given: list[object]
     history: History
@@ -116,27 +104,17 @@ class _Read(NamedTuple):
 class Conversation:
     """The turns of one episode, in any number of branches. Threads may share it."""
 
-    def __init__(self, format: ChatFormat, template_kwargs: Mapping[str, Any] | None = None) -> None:
-        if not isinstance(template_kwargs, Mapping | None):
-            raise InputError(f"template_kwargs must be a dict, not {template_kwargs!r:.60}")
-        self._format, self._kwargs = format, dict(template_kwargs or {})
-        if taken := [key for key in _SET_HERE if key in self._kwargs]:
-            raise InputError(f"template_kwargs cannot set {taken[0]} in an episode")
-        self._turns: dict[int, list[_Turn]] = {}
-        self._last = _Read([], (), (0,))
-        self._prompt, self._prompt_ids = ChatPrompt([], templated=False), tuple[int, ...]()
-
-    @classmethod
-    def of_prompt(cls, format: ChatFormat, prompt: ChatPrompt | None, ids: tuple[int, ...]) -> "Conversation":
-        """With the prompt's tools, template arguments and prefill. Its own messages are encoded as `ids`."""
-        conversation = cls(format, prompt.template_kwargs if prompt else None)
-        if prompt:
-            conversation._prompt, conversation._prompt_ids = prompt, ids
-        return conversation
+    def __init__(
+        self, format: ChatFormat, prompt: ChatPrompt | None = None, ids: tuple[int, ...] = ()
+    ) -> None:
+        """`prompt` brings tools, template arguments and a prefill, and its own messages are encoded as `ids`."""
+        self._format, self._prompt, self._prompt_ids = format, prompt or ChatPrompt([], templated=False), ids
+        self._turns: dict[int, list[_Turn]] = {}  # by the key of the history that ends with them
+        self._last = _ReadHistory([], (), (0,))
 
     @cached_property
     def _bridge(self) -> Bridge:
-        return self._format.bridge(self._kwargs)
+        return self._format.bridge(self._prompt.template_kwargs)
 
     def encode(self, messages: Sequence[object], tools: Sequence[object] | None = None) -> Context:
         """The input for the assistant's next turn. It continues the last turn's ids wherever the template allows."""
@@ -146,7 +124,7 @@ class Conversation:
         turn = None if at is None else self._find(history[: at + 1], keys[at + 1], messages[at], schemas)
         glue = None
         if turn is not None and at is not None:
-            # As it was sampled: the client may have left out the reasoning.
+            # The history is taken as it was sampled, since the client may have left out the reasoning.
             history = (*turn.context.history, turn.message, *history[at + 1 :])
             outline = turn.context.outline.extended(history[at:])
             if turn.stop and at + 1 < len(history):
@@ -154,37 +132,26 @@ class Conversation:
         else:
             outline = Outline().extended(history)
         # The prefill opens the turn that answers the prompt, and no later one.
-        prefill = (
-            self._prompt.prefill
-            if self._prompt.prefill and turn is None and _replies(messages) == _replies(self._prompt.messages)
-            else ""
-        )
+        prefill = self._prompt.prefill if turn is None else ""
+        if prefill and _count_replies(messages) != _count_replies(self._prompt.messages):
+            prefill = ""
         if turn is not None and glue is not None:
             ending, ids = glue.text, turn.context.ids + (turn.tokens + glue.ids)
         else:
             ending, ids = self._bridge.fresh(history, schemas)
-            if self._is_prompt(
-                messages, schemas
-            ):  # whose ids a render need not give: it may have come templated
-                ids = self._prompt_ids
+            if self._is_prompt(messages, schemas):
+                ids = self._prompt_ids  # a render may differ from them, if the prompt came already templated
             elif prefill:
                 ids = tuple(self._bridge.template.vocabulary.encode(ending + prefill))
         self._format.parser(self._bridge.template, schemas)  # fails now, rather than after the sampling
         return Context(ids, ending, history, outline, schemas, keys[-1], prefill)
 
     def reply(
-        self,
-        context: Context,
-        tokens: Sequence[int],
-        finish_reason: str,
-        stop: Sequence[str] = (),
-        *,
-        calls: bool = True,
-    ) -> dict[str, Any]:
+        self, context: Context, tokens: Sequence[int], finish_reason: str, stop: Sequence[str] = ()
+    ) -> ChatMessage:
         """The assistant's message for the sampled `tokens`, which are remembered for the next `encode`.
 
-        Calls stay text in `content` if `calls` is false, if the turn was cut short, or if one is malformed. In the
-        last case `invalid_tool_calls` says why.
+        Calls stay text in `content` if the turn was cut short, or if one is malformed: see `invalid_tool_calls`.
         """
         template = self._bridge.template
         tokens = tuple(map(int, tokens))
@@ -198,17 +165,14 @@ class Conversation:
 
         reply = split_reasoning(text, context.ending, template.reasoning_tags)
         parser = self._format.parser(template, context.tools)
-        if parser is not None and calls and finish_reason == "stop":
-            parsed = parser.parse(
-                Reply(text) if parser.whole else reply, context.ending, end, template, context.tools
-            )
+        if parser is not None and finish_reason == "stop":
+            unparsed = Parsed(text) if parser.reads_all else reply
+            parsed = parser.parse(unparsed, context.ending, end, template, context.tools)
             reply = reply._replace(malformed=parsed.malformed) if parsed.malformed else parsed
 
-        named = tuple(
-            call._replace(id=_call_id(context, tokens, index)) for index, call in enumerate(reply.calls)
-        )
-        message = Message("assistant", reply.content, reply.reasoning, named)
-        returned = _returned(message, reply.malformed)
+        calls = tuple(call._replace(id=_call_id(context, tokens, at)) for at, call in enumerate(reply.calls))
+        message = Message("assistant", reply.content, reply.reasoning, calls)
+        returned = _as_dict(message, reply.malformed)
         turn = _Turn(context, tokens, message, end, returned)
         self._turns.setdefault(hash((context.key, message.key())), []).append(turn)
         return returned
@@ -217,18 +181,15 @@ class Conversation:
         prompt = self._prompt
         return prompt.templated and list(messages) == prompt.messages and tools == read_tools(prompt.tools)
 
-    def _read(self, messages: Sequence[object]) -> _Read:
+    def _read(self, messages: Sequence[object]) -> _ReadHistory:
         if not (isinstance(messages, list | tuple) and messages):
             raise InputError(f"messages must be a list of at least one message, not {messages!r:.60}")
-        # Usually the last history has only grown, and comparing is much cheaper than reading.
+        # Usually the last history has only grown, and comparing is much cheaper than reading. The new part must
+        # begin with an assistant message, since a tool's result is paired with the calls before it.
         given, history, keys = self._last
         known = len(given)
-        # It must go on with an assistant message: further results would have to be paired with the earlier ones.
-        if (
-            len(messages) <= known
-            or role_of(messages[known]) != "assistant"
-            or list(messages[:known]) != given
-        ):
+        grew = len(messages) > known and role_of(messages[known]) == "assistant"
+        if not grew or list(messages[:known]) != given:
             given, history, keys, known = [], (), (0,), 0
         new, vocabulary = [], self._bridge.template.vocabulary
         for at in range(known, len(messages)):
@@ -239,9 +200,7 @@ class Conversation:
         new = pair_results(new)
         for message in new:
             keys += (hash((keys[-1], message.key())),)
-        self._last = read = _Read(
-            given + [_copy(one) for one in messages[known:]], history + tuple(new), keys
-        )
+        self._last = read = _ReadHistory([*given, *map(_copy, messages[known:])], (*history, *new), keys)
         return read
 
     def _find(self, history: History, key: int, last: object, tools: str) -> _Turn | None:
@@ -249,17 +208,19 @@ class Conversation:
         turns = sorted(self._turns.get(key, ()), key=lambda turn: turn.returned is last)
         for turn in reversed(turns):
             sampled = (*turn.context.history, turn.message)
-            if turn.context.tools == tools and (sampled == history or all(map(_same, history, sampled))):
+            if turn.context.tools == tools and (
+                sampled == history or all(map(_same_reasoning, history, sampled))
+            ):
                 return turn
         return None
 
 
-def _replies(messages: Sequence[object]) -> int:
+def _count_replies(messages: Sequence[object]) -> int:
     return sum(role_of(message) == "assistant" for message in messages)
 
 
-def _same(given: Message, sampled: Message) -> bool:
-    """For messages with the same key."""
+def _same_reasoning(given: Message, sampled: Message) -> bool:
+    """A client may leave a turn's reasoning out, but other reasoning makes it another turn."""
     return not given.reasoning or unescape(given.reasoning) == unescape(sampled.reasoning)
 
 
@@ -269,8 +230,8 @@ def _call_id(context: Context, tokens: tuple[int, ...], index: int) -> str:
     return hashlib.blake2b(data, digest_size=5).hexdigest()[:9]
 
 
-def _returned(message: Message, malformed: str) -> dict[str, Any]:
-    returned: dict[str, Any] = {"role": "assistant", "content": unescape(message.content)}
+def _as_dict(message: Message, malformed: str) -> ChatMessage:
+    returned: ChatMessage = {"role": "assistant", "content": unescape(message.content)}
     if message.reasoning:
         returned["reasoning_content"] = unescape(message.reasoning)
     if message.calls:

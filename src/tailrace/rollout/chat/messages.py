@@ -2,10 +2,14 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from tailrace._prompt_rows import Cell
 from tailrace._vocabulary import Vocabulary, unescape
 from tailrace.errors import InputError
+
+# As users see it, in OpenAI's form: role, content, reasoning_content, tool_calls, tool_call_id and name.
+ChatMessage = dict[str, Cell]
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -18,7 +22,7 @@ class Call(NamedTuple):
 
 
 class Message(NamedTuple):
-    """All its text is escaped."""
+    """A `ChatMessage` as it is held here. All its text is escaped."""
 
     role: str
     content: str
@@ -31,13 +35,11 @@ class Message(NamedTuple):
         """What stays the same when a client sends a reply back. Some leave out the reasoning, or trim the text."""
         if self.role != "assistant":
             return self
-        calls = [
-            (call.id, call.name, json.dumps(json.loads(call.arguments), sort_keys=True))
-            for call in self.calls
-        ]
+        calls = [(*call[:2], json.dumps(json.loads(call.arguments), sort_keys=True)) for call in self.calls]
         return unescape(self.content).strip(), *calls
 
     def shape(self) -> tuple[str, bool, bool, int]:
+        """What a template is likely to branch on."""
         return self.role, bool(self.content.strip()), bool(self.reasoning), len(self.calls)
 
 
@@ -55,9 +57,9 @@ def read_message(given: object, vocabulary: Vocabulary) -> Message:
         raise InputError(f"role must be a word such as user, assistant or tool, not {role!r:.60}")
     role = "system" if role == "developer" else role
     content = fields.get("content")
-    if role == "tool" and _is_value(content):
+    if role == "tool" and _is_data(content):
         content = _json(content, "content")
-    # The system prompt and an assistant's example are the developer's, who means the tokens by <think>.
+    # The developer writes system and assistant messages, so <think> there is the control token, and elsewhere text.
     text = vocabulary.escape(_text(content, "content"), keep_markers=role in ("assistant", "system"))
     if role != "assistant":
         call_id, name = (vocabulary.escape(_text(fields.get(key), key)) for key in ("tool_call_id", "name"))
@@ -98,11 +100,7 @@ def pair_results(messages: Sequence[Message]) -> list[Message]:
         places = [i for i in range(at + 1, end) if paired[i].role == "tool"]
         waiting, answered = dict(enumerate(message.calls)), {}
         for result in sorted((paired[i] for i in places), key=lambda result: not result.call_id):
-            fits = (
-                i
-                for i, call in waiting.items()
-                if not (result.call_id and call.id) or call.id == result.call_id
-            )
+            fits = (i for i, call in waiting.items() if not result.call_id or call.id in ("", result.call_id))
             if (index := next(fits, None)) is None:
                 raise InputError(
                     f"a tool result (tool_call_id {result.call_id or None!r}) answers none of the open calls: "
@@ -118,7 +116,7 @@ def pair_results(messages: Sequence[Message]) -> list[Message]:
     return paired
 
 
-def _fields(given: object, what: str) -> Mapping[str, Any]:
+def _fields(given: object, what: str) -> Mapping[str, Cell]:
     if isinstance(given, Mapping):
         return given
     if hasattr(given, "model_dump"):
@@ -126,11 +124,11 @@ def _fields(given: object, what: str) -> Mapping[str, Any]:
     raise InputError(f"{what} must be a dict, not {given!r:.60}")
 
 
-def _is_value(content: object) -> bool:
+def _is_data(content: object) -> bool:
     """Whether a tool's result is data, rather than text or a list of parts."""
     if isinstance(content, list):
         return not any(
-            hasattr(part, "type") or (isinstance(part, dict) and "type" in part) for part in content
+            "type" in part if isinstance(part, dict) else hasattr(part, "type") for part in content
         )
     return isinstance(content, dict | int | float)
 
@@ -143,10 +141,8 @@ def _text(given: object, what: str) -> str:
     texts = []
     for part in given:
         fields = {"text": part} if isinstance(part, str) else _fields(part, f"a part of {what}")
-        if fields.get("type", "text") not in _TEXT_PARTS or not isinstance(fields.get("text"), str):
-            raise InputError(
-                f"{what} has a part of type {fields.get('type')!r:.60} without text; only text is supported"
-            )
+        if (kind := fields.get("type", "text")) not in _TEXT_PARTS or not isinstance(fields.get("text"), str):
+            raise InputError(f"{what} has a part of type {kind!r:.60} without text; only text is supported")
         texts.append(fields["text"])
     return "\n".join(texts)
 

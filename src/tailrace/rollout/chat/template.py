@@ -2,30 +2,26 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from typing import Any
 
+from tailrace._prompt_rows import Row
 from tailrace._vocabulary import MARK, Vocabulary
 from tailrace.errors import InputError
-from tailrace.rollout.chat.messages import REASONING_KEYS, Call, History, Message
+from tailrace.rollout.chat.messages import REASONING_KEYS, Call, ChatMessage, History, Message
 from tailrace.rollout.chat.tools import read_tools
 
 REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>"))
 LABEL = re.compile(f"{MARK}[a-z]+[0-9.]*{MARK}")
 
-# A small conversation, to learn a template's habits from.
+# A small conversation, whose render shows how a template writes tools and calls.
 QUESTION = Message("user", "Where?")
 CALL = Call("call00001", "find", '{"city": "Oslo"}')
 CALLING = Message("assistant", "", calls=(CALL,))
-_CITY = {
-    "type": "object",
-    "properties": {"city": {"type": "string", "description": "A city."}},
-    "required": ["city"],
-}
-_DESCRIPTION = "Finds a city."
-TOOLS = read_tools([{"name": "find", "description": _DESCRIPTION, "parameters": _CITY}])
+_DESCRIPTION, _CITY = "Finds a city.", {"city": {"type": "string", "description": "A city."}}
+_PARAMETERS = {"type": "object", "properties": _CITY, "required": ["city"]}
+TOOLS = read_tools([{"name": "find", "description": _DESCRIPTION, "parameters": _PARAMETERS}])
 
 
 class TemplateError(InputError):
@@ -41,38 +37,33 @@ def labelled(message: Message, at: int) -> Message:
     """The message at index `at`, with labels for all that it says."""
     content = label("text", at) if message.content.strip() or not message.calls else ""
     if message.role == "assistant" and any(close in message.content for _, close in REASONING_TAGS):
+        # Reasoning within the content stays, since a template may split the content at its closing tag.
         content = label("opening", at) + message.content + content
     calls = tuple(
         call._replace(arguments=f'{{"x": "{label("call", f"{at}.{index}")}"}}')
         for index, call in enumerate(message.calls)
     )
-    return message._replace(
-        content=content, reasoning=message.reasoning and label("reasoning", at), calls=calls
-    )
+    reasoning = message.reasoning and label("reasoning", at)
+    return message._replace(content=content, reasoning=reasoning, calls=calls)
 
 
 class Template:
     """The template with one set of keyword arguments. `tools` is always the JSON text from `read_tools`."""
 
-    def __init__(
-        self, tokenizer: Any, vocabulary: Vocabulary, source: str, kwargs: Mapping[str, Any]
-    ) -> None:
-        self.vocabulary = vocabulary
-        self.name = f"the chat template of {getattr(tokenizer, 'name_or_path', '') or 'the tokenizer'}"
-        self.reasoning_tags = next(
-            (
-                tags
-                for tags in REASONING_TAGS
-                if tags[0] in source or tags[1] in source or tags[1] in vocabulary.spellings
-            ),
-            None,
-        )
-        self._tokenizer, self._kwargs = tokenizer, dict(kwargs)
+    def __init__(self, apply: Callable[..., str], name: str, source: str, vocabulary: Vocabulary) -> None:
+        """`apply` is the tokenizer's `apply_chat_template`, and `source` the template's own text."""
+        self._apply_template, self.name, self.vocabulary = apply, name, vocabulary
+        known = [
+            (opening, closing)
+            for opening, closing in REASONING_TAGS
+            if opening in source or closing in source or closing in vocabulary.spellings
+        ]
+        self.reasoning_tags = known[0] if known else None
         self.schemas = lru_cache(256)(self._schemas)
         self._checked: set[object] = set()
 
     def render(self, messages: Sequence[Message], tools: str, *, prompt: bool = True) -> str:
-        return self._apply([self._plain(message) for message in messages], tools, prompt)
+        return self._apply([self._as_dict(message) for message in messages], tools, prompt)
 
     def check(self, history: History, tools: str) -> None:
         """Raises if a conversation of this shape loses anything but what the assistant said and thought."""
@@ -87,9 +78,8 @@ class Template:
         for at, message in enumerate(history):
             for index, call in enumerate(message.calls):
                 if label("call", f"{at}.{index}") not in text:
-                    raise TemplateError(
-                        f"{self.name} leaves out the call of {call.name} in message {at}; {advice}"
-                    )
+                    lost = f"call of {call.name}"
+                    raise TemplateError(f"{self.name} leaves out the {lost} in message {at}; {advice}")
             if message.role != "assistant" and label("text", at) not in text:
                 lost = "tool's result" if message.role == "tool" else f"{message.role} text"
                 raise TemplateError(f"{self.name} leaves out the {lost} in message {at}")
@@ -97,36 +87,30 @@ class Template:
             self._checked.clear()
         self._checked.add(shape)
 
-    def _schemas(self, tools: str) -> list[Any] | None:
+    def _schemas(self, tools: str) -> list[Row] | None:
         return json.loads(self.vocabulary.escape(tools)) if tools else None
 
-    def _apply(self, messages: list[dict[str, Any]], tools: str, prompt: bool) -> str:
+    def _apply(self, messages: list[ChatMessage], tools: str, prompt: bool) -> str:
         try:
-            text: str = self._tokenizer.apply_chat_template(
-                messages,
-                tools=self.schemas(tools),
-                add_generation_prompt=prompt,
-                tokenize=False,
-                **self._kwargs,
-            )
+            schemas = self.schemas(tools)
+            return self._apply_template(messages, tools=schemas, add_generation_prompt=prompt, tokenize=False)
         except Exception as error:  # a template is a program, and may raise anything
             raise TemplateError(f"{self.name} refused the conversation: {error}") from error
-        return text
 
-    def _plain(self, message: Message) -> dict[str, Any]:
-        plain: dict[str, Any] = {"role": message.role, "content": message.content}
+    def _as_dict(self, message: Message) -> ChatMessage:
+        fields: ChatMessage = {"role": message.role, "content": message.content}
         if message.reasoning and self._reasoning_key:
-            plain[self._reasoning_key] = message.reasoning
+            fields[self._reasoning_key] = message.reasoning
         elif message.reasoning and self.reasoning_tags:
             opening, closing = self.reasoning_tags
-            plain["content"] = f"{opening}\n{message.reasoning}\n{closing}\n\n{message.content}"
+            fields["content"] = f"{opening}\n{message.reasoning}\n{closing}\n\n{message.content}"
         if message.calls:
-            plain["tool_calls"] = [_plain_call(call, self._takes_json_text) for call in message.calls]
+            fields["tool_calls"] = [_call_as_dict(call, self._takes_json_text) for call in message.calls]
         if message.call_id:
-            plain["tool_call_id"] = message.call_id
+            fields["tool_call_id"] = message.call_id
         if message.name:
-            plain["name"] = message.name
-        return plain
+            fields["name"] = message.name
+        return fields
 
     @cached_property
     def _reasoning_key(self) -> str | None:
@@ -134,7 +118,7 @@ class Template:
         for key in REASONING_KEYS:
             reply = {"role": "assistant", "content": "Here.", key: label("reasoning")}
             with suppress(TemplateError):
-                if label("reasoning") in self._apply([self._plain(QUESTION), reply], "", False):
+                if label("reasoning") in self._apply([self._as_dict(QUESTION), reply], "", False):
                     return key
         return None
 
@@ -142,14 +126,14 @@ class Template:
     def _takes_json_text(self) -> bool:
         """Most templates take a call's arguments as a dict. DeepSeek's join them to a string."""
         for as_text in (False, True):
-            reply = {"role": "assistant", "content": "", "tool_calls": [_plain_call(CALL, as_text)]}
+            reply = {"role": "assistant", "content": "", "tool_calls": [_call_as_dict(CALL, as_text)]}
             with suppress(TemplateError):
-                text = self._apply([self._plain(QUESTION), reply], TOOLS, False)
+                text = self._apply([self._as_dict(QUESTION), reply], TOOLS, False)
                 if "Oslo" in text and "{'city': 'Oslo'}" not in text:
                     return as_text
         return False
 
 
-def _plain_call(call: Call, as_text: bool) -> dict[str, Any]:
+def _call_as_dict(call: Call, as_text: bool) -> Row:
     function = {"name": call.name, "arguments": call.arguments if as_text else json.loads(call.arguments)}
     return {"type": "function", "function": function} | ({"id": call.id} if call.id else {})

@@ -4,7 +4,6 @@ import inspect
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from tailrace.errors import InputError
@@ -28,7 +27,7 @@ def read_tools(tools: object) -> str:
     return f"[{', '.join(map(_schema, tools))}]" if tools else ""
 
 
-def _schema(tool: Any) -> str:
+def _schema(tool: object) -> str:
     if hasattr(tool, "model_dump"):
         tool = tool.model_dump(exclude_none=True)
     if isinstance(tool, Mapping):
@@ -43,14 +42,12 @@ def _schema(tool: Any) -> str:
     return _schemas[function]
 
 
-def _json(schema: Mapping[str, Any]) -> str:
+def _json(schema: Mapping[str, object]) -> str:
     function = schema.get("function", schema)
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str) and function["name"]):
         raise InputError(f"a tool's schema must describe a function with a name, not {schema!r:.100}")
-    # `strict` is for the server, and is not shown to the model.
-    fields = {
-        key: value for key, value in function.items() if value is not None and key not in ("type", "strict")
-    }
+    hidden = "type", "strict"  # these are for a server, and a template would copy them into the prompt
+    fields = {key: value for key, value in function.items() if value is not None and key not in hidden}
     fields.setdefault("description", "")
     fields.setdefault("parameters", {"type": "object", "properties": {}})
     try:
@@ -59,7 +56,7 @@ def _json(schema: Mapping[str, Any]) -> str:
         raise InputError(f"the schema of the tool {function['name']} is not JSON: {error}") from None
 
 
-def _describe(function: Callable[..., object]) -> Mapping[str, Any]:
+def _describe(function: Callable[..., object]) -> Mapping[str, object]:
     from transformers.utils import get_json_schema
 
     with suppress(Exception):  # it insists on a type hint and a line of docstring for each argument

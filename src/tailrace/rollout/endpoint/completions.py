@@ -6,18 +6,8 @@ from typing import Annotated
 
 import msgspec
 
-from tailrace.rollout.endpoint.bodies import (
-    MODEL,
-    Body,
-    Count,
-    Format,
-    Part,
-    check_function,
-    role_of,
-    text_of,
-    without_strict,
-)
-from tailrace.rollout.endpoint.refusals import Refusal
+from tailrace.rollout.endpoint.bodies import Body, Count, Format, Part, role_of, text_of
+from tailrace.rollout.endpoint.errors import ApiError
 from tailrace.rollout.endpoint.turns import Answer, Json, Query
 
 
@@ -29,12 +19,12 @@ class Message(msgspec.Struct):
     tool_calls: list[Json] | None = None
     tool_call_id: str | None = None
 
-    def plain(self, index: int) -> Json:
+    def as_dict(self, index: int) -> Json:
         given = {key: value for key, value in msgspec.structs.asdict(self).items() if value}
         param = f"messages[{index}].content"
         content = text_of(self.content, param)
         if content is None and self.role != "assistant":
-            raise Refusal(400, f"{param} is missing", "invalid_value", param)
+            raise ApiError.invalid(f"{param} is missing", param)
         return given | {"role": role_of(self.role), "content": content or ""}
 
 
@@ -62,32 +52,28 @@ class Completion(Body, kw_only=True):
 
     def query(self) -> Query:
         if self.n not in (None, 1):
-            raise Refusal.unsupported("n", "a request is one turn. Send it again for another sample")
+            raise ApiError.unsupported("n", "a request is one turn. Send it again for another sample")
         if self.logit_bias:
-            raise Refusal.unsupported("logit_bias", "biased tokens are not samples of the policy")
+            raise ApiError.unsupported("logit_bias", "biased tokens are not samples of the policy")
         if self.functions:
-            raise Refusal.unsupported("functions", "send them as tools")
+            raise ApiError.unsupported("functions", "send them as tools")
         if self.audio:
-            raise Refusal.unsupported("audio", "the model writes text")
+            raise ApiError.unsupported("audio", "the model writes text")
         if self.response_format:
             self.response_format.check("response_format")
-        tools = []
-        for index, tool in enumerate(self.tools or []):
-            check_function(tool.type, tool.function.get("name"), f"tools[{index}]")
-            tools.append({"type": "function", "function": without_strict(tool.function)})
         return Query(
-            messages=[message.plain(index) for index, message in enumerate(self.messages)],
-            tools=self.offered(tools),
+            messages=[message.as_dict(index) for index, message in enumerate(self.messages)],
+            tools=self.offered([(tool.type, tool.function) for tool in self.tools or []]),
             max_tokens=self.max_completion_tokens or self.max_tokens,
             stop=tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or [])),
         )
 
-    def whole(self, answer: Answer) -> Json:
+    def response(self, answer: Answer) -> Json:
         choice = _choice(_finish_reason(answer), message=_message(answer))
         return self._head(answer, "chat.completion") | {"choices": [choice], "usage": _usage(answer)}
 
-    def events(self, outcome: Answer | Refusal) -> Iterator[str]:
-        chunks = [{"error": outcome.error()}] if isinstance(outcome, Refusal) else self._chunks(outcome)
+    def events(self, outcome: Answer | ApiError) -> Iterator[str]:
+        chunks = [{"error": outcome.json()}] if isinstance(outcome, ApiError) else self._chunks(outcome)
         for chunk in chunks:
             yield f"data: {json.dumps(chunk)}\n\n"
         yield "data: [DONE]\n\n"
@@ -105,7 +91,7 @@ class Completion(Body, kw_only=True):
         return chunks
 
     def _head(self, answer: Answer, kind: str) -> Json:
-        model = self.model or MODEL
+        model = self.model_name
         return {"id": f"chatcmpl-{answer.id}", "object": kind, "created": answer.created, "model": model}
 
 

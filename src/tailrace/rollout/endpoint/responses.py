@@ -5,18 +5,8 @@ from collections.abc import Iterator
 
 import msgspec
 
-from tailrace.rollout.endpoint.bodies import (
-    MODEL,
-    Body,
-    Count,
-    Format,
-    Part,
-    check_function,
-    role_of,
-    text_of,
-    without_strict,
-)
-from tailrace.rollout.endpoint.refusals import Refusal
+from tailrace.rollout.endpoint.bodies import Body, Count, Format, Part, role_of, text_of
+from tailrace.rollout.endpoint.errors import ApiError
 from tailrace.rollout.endpoint.turns import Answer, Json, Query
 
 Event = tuple[str, Json]
@@ -50,7 +40,7 @@ class Item(msgspec.Struct):
                 self._require(param, "call_id", "output")
                 content = text_of(self.output, f"{param}.output")
                 return {"role": "tool", "tool_call_id": self.call_id, "content": content}
-        raise Refusal.unsupported(param, f"an item cannot be of the type {self.type!r}")
+        raise ApiError.unsupported(param, f"an item cannot be of the type {self.type!r}")
 
     def _text(self, param: str) -> str:
         return text_of(self.content, f"{param}.content") or ""
@@ -58,7 +48,7 @@ class Item(msgspec.Struct):
     def _require(self, param: str, *names: str) -> None:
         for name in names:
             if getattr(self, name) is None:
-                raise Refusal(400, f"{param} has no {name}", "invalid_value", f"{param}.{name}")
+                raise ApiError.invalid(f"{param} has no {name}", f"{param}.{name}")
 
 
 class Text(msgspec.Struct):
@@ -79,18 +69,15 @@ class Response(Body, kw_only=True):
     def query(self) -> Query:
         for param in ("previous_response_id", "conversation", "prompt", "background"):
             if getattr(self, param):
-                raise Refusal.unsupported(param, "nothing is stored. Send the whole history as input")
+                raise ApiError.unsupported(param, "nothing is stored. Send the whole history as input")
         if self.text and self.text.format:
             self.text.format.check("text.format")
-        tools = []
-        for index, tool in enumerate(self.tools or []):
-            check_function(tool.get("type"), tool.get("name"), f"tools[{index}]")
-            function = {key: tool.get(key) for key in ("name", "description", "parameters")}
-            tools.append({"type": "function", "function": without_strict(function)})
+        keys = "name", "description", "parameters"
+        tools = [(tool.get("type"), {key: tool.get(key) for key in keys}) for tool in self.tools or []]
         return Query(self._messages(), self.offered(tools), self.max_output_tokens, ())
 
     def _messages(self) -> list[Json]:
-        """A turn comes back as up to three kinds of item, in this order: reasoning, text, calls."""
+        """The items as chat messages. The items of one turn (reasoning, text, calls) become one message again."""
         items = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         before = None
@@ -105,15 +92,15 @@ class Response(Body, kw_only=True):
                 messages.append(message)
             before = item.type
         if not messages:
-            raise Refusal(400, "input is empty", "invalid_value", "input")
+            raise ApiError.invalid("input is empty", "input")
         return messages
 
-    def whole(self, answer: Answer) -> Json:
+    def response(self, answer: Answer) -> Json:
         return {
             "id": f"resp_{answer.id}",
             "object": "response",
             "created_at": answer.created,
-            "model": self.model or MODEL,
+            "model": self.model_name,
             "status": _status(answer),
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if answer.cut_short else None,
@@ -130,13 +117,13 @@ class Response(Body, kw_only=True):
             },
         }
 
-    def events(self, outcome: Answer | Refusal) -> Iterator[str]:
+    def events(self, outcome: Answer | ApiError) -> Iterator[str]:
         events: list[Event]
-        if isinstance(outcome, Refusal):
+        if isinstance(outcome, ApiError):
             # The protocol has the error's fields in the event, but openai raises only if they are under `error`.
-            events = [("error", {**outcome.error(), "error": outcome.error()})]
+            events = [("error", {**outcome.json(), "error": outcome.json()})]
         else:
-            events = [(f"response.{kind}", fields) for kind, fields in _events(self.whole(outcome))]
+            events = [(f"response.{kind}", fields) for kind, fields in _events(self.response(outcome))]
         for number, (kind, fields) in enumerate(events):
             yield f"event: {kind}\ndata: {json.dumps(fields | {'type': kind, 'sequence_number': number})}\n\n"
 
@@ -169,23 +156,19 @@ def _output(answer: Answer) -> Iterator[Json]:
 
 
 def _events(response: Json) -> Iterator[Event]:
-    begun: Json = response | {
-        "status": "in_progress",
-        "output": [],
-        "usage": None,
-        "incomplete_details": None,
-    }
+    unknown = dict.fromkeys(["usage", "incomplete_details"])
+    begun: Json = response | unknown | {"status": "in_progress", "output": []}
     yield "created", {"response": begun}
     yield "in_progress", {"response": begun}
     for index, item in enumerate(response["output"]):
         empty: Json = {"arguments": ""} if item["type"] == "function_call" else {"content": []}
         yield "output_item.added", {"output_index": index, "item": item | empty | {"status": "in_progress"}}
-        yield from _filling(item, {"output_index": index, "item_id": item["id"]})
+        yield from _content_events(item, {"output_index": index, "item_id": item["id"]})
         yield "output_item.done", {"output_index": index, "item": item}
     yield response["status"], {"response": response}
 
 
-def _filling(item: Json, where: Json) -> Iterator[Event]:
+def _content_events(item: Json, where: Json) -> Iterator[Event]:
     if item["type"] == "function_call":
         yield "function_call_arguments.delta", where | {"delta": item["arguments"]}
         yield "function_call_arguments.done", where | {"arguments": item["arguments"], "name": item["name"]}

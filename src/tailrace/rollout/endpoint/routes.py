@@ -14,25 +14,26 @@ from aiohttp import web
 
 from tailrace.rollout.endpoint.bodies import MODEL, Body
 from tailrace.rollout.endpoint.completions import Completion
-from tailrace.rollout.endpoint.refusals import Refusal
+from tailrace.rollout.endpoint.errors import ApiError
 from tailrace.rollout.endpoint.responses import Response
-from tailrace.rollout.endpoint.turns import Exchange, Exchanges
+from tailrace.rollout.endpoint.turns import ServedEpisode, ServedTurn
 
 BODY_LIMIT = 16 * 2**20
 HEARTBEAT = 2.0  # seconds between the comments of a stream that waits
 
 _BODIES: dict[str, type[Body]] = {"/v1/chat/completions": Completion, "/v1/responses": Response}
 _MODELS = "/v1/models"
+_RETRY_COUNT = "x-stainless-retry-count"  # the header by which OpenAI's clients mark a retry
 
 
 async def serve(
-    listener: socket.socket, backlog: int, episodes: Mapping[str, Exchanges], closing: asyncio.Event
+    listener: socket.socket, backlog: int, episodes: Mapping[str, ServedEpisode], closing: asyncio.Event
 ) -> None:
     # aiohttp logs a traceback for whatever is not HTTP, which its sender is told of already.
     silent = logging.Logger(__name__, logging.CRITICAL)
     server = web.Server(
         partial(_handle, episodes),
-        handler_cancellation=True,  # shows which turn has lost its connection
+        handler_cancellation=True,  # so that `ServedTurn.waiting` falls when a connection drops
         keepalive_timeout=75,
         auto_decompress=False,
         access_log=None,
@@ -47,50 +48,52 @@ async def serve(
         await runner.cleanup()
 
 
-async def _handle(episodes: Mapping[str, Exchanges], request: web.BaseRequest) -> web.StreamResponse:
+async def _handle(episodes: Mapping[str, ServedEpisode], request: web.BaseRequest) -> web.StreamResponse:
     try:
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
         episode = episodes.get(key.strip()) if scheme.lower() == "bearer" else None
         if episode is None:
             message = "the key opens no running episode. Send episode.api_key, before the agent returns"
-            raise Refusal(401, message, "invalid_api_key")
+            raise ApiError(401, message, "invalid_api_key")
         path = request.path.rstrip("/")
         if request.method == "POST" and path in _BODIES:
-            return await _turn(request, _BODIES[path], episode)
+            return await _take_turn(request, _BODIES[path], episode)
         if request.method == "GET" and path == _MODELS:
             return _json({"object": "list", "data": [_model(MODEL)]})
         if request.method == "GET" and path.startswith(f"{_MODELS}/"):
             return _json(_model(path.removeprefix(f"{_MODELS}/")))
         served = ", ".join([*(f"POST {known}" for known in _BODIES), f"GET {_MODELS}"])
         status = 405 if path in (*_BODIES, _MODELS) else 404
-        raise Refusal(status, f"there is no {request.method} {path}, only {served}", "unknown_url")
+        raise ApiError(status, f"there is no {request.method} {path}, only {served}", "unknown_url")
     except Exception as error:
-        return _refuse(Refusal.of(error))
+        return _error_response(ApiError.of(error))
 
 
-async def _turn(request: web.BaseRequest, kind: type[Body], episode: Exchanges) -> web.StreamResponse:
+async def _take_turn(
+    request: web.BaseRequest, kind: type[Body], episode: ServedEpisode
+) -> web.StreamResponse:
     data = await _read(request)
     try:
         body = msgspec.json.decode(data, type=kind)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise Refusal(400, f"the body cannot be used: {error}", "invalid_value") from None
-    mark = request.headers.get("Idempotency-Key", "")
-    digest = hashlib.sha256(f"{kind.__name__} {mark!a} ".encode())
+        raise ApiError.invalid(f"the body cannot be used: {error}") from None
+    idempotency_key = request.headers.get("Idempotency-Key", "")
+    digest = hashlib.sha256(f"{kind.__name__} {idempotency_key!a} ".encode())
     digest.update(data)
-    retry = bool(mark) or request.headers.get("x-stainless-retry-count", "0") != "0"
-    exchange = episode.join(digest.digest(), body.query(), retry=retry)
-    exchange.listeners += 1
+    retry = bool(idempotency_key) or request.headers.get(_RETRY_COUNT, "0") != "0"
+    turn = episode.join(digest.digest(), body.query(), retry=retry)
+    turn.waiting += 1
     try:
-        response = await _answer(request, body, exchange)
-        exchange.delivered = True
+        response = await _answer(request, body, turn)
+        turn.delivered = True
         return response
     finally:
-        exchange.listeners -= 1
+        turn.waiting -= 1
 
 
 async def _read(request: web.BaseRequest) -> bytearray:
     if request.headers.get("Content-Encoding", "identity") != "identity":
-        raise Refusal(415, "the body must not be compressed", "unsupported_encoding")
+        raise ApiError(415, "the body must not be compressed", "unsupported_encoding")
     data = bytearray()
     if (request.content_length or 0) <= BODY_LIMIT:
         if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
@@ -99,22 +102,22 @@ async def _read(request: web.BaseRequest) -> bytearray:
             if not (chunk := await request.content.readany()):
                 return data
             data += chunk
-    raise Refusal(413, f"the body is larger than {BODY_LIMIT >> 20} MiB", "request_too_large")
+    raise ApiError(413, f"the body is larger than {BODY_LIMIT >> 20} MiB", "request_too_large")
 
 
-async def _answer(request: web.BaseRequest, body: Body, exchange: Exchange) -> web.StreamResponse:
+async def _answer(request: web.BaseRequest, body: Body, turn: ServedTurn) -> web.StreamResponse:
     """A stream begins only at its first comment, so that an error that comes sooner has its own status."""
     stream = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
     interval = _heartbeat(request) if body.stream else None
-    while not (await asyncio.wait([exchange.task], timeout=interval))[0]:
+    while not (await asyncio.wait([turn.task], timeout=interval))[0]:
         await stream.prepare(request)
         await stream.write(b": waiting\n\n")
-    outcome = exchange.outcome()
-    if isinstance(outcome, Refusal):
+    outcome = turn.outcome()
+    if isinstance(outcome, ApiError):
         if not stream.prepared:
-            return _refuse(outcome)
+            return _error_response(outcome)
     elif not body.stream:
-        return _json(body.whole(outcome))
+        return _json(body.response(outcome))
     await stream.prepare(request)
     await stream.write_eof("".join(body.events(outcome)).encode())
     return stream
@@ -135,7 +138,7 @@ def _json(value: object, status: int = 200) -> web.Response:
     return web.Response(body=json.dumps(value).encode(), status=status, content_type="application/json")
 
 
-def _refuse(refusal: Refusal) -> web.Response:
-    response = _json({"error": refusal.error()}, refusal.status)
+def _error_response(error: ApiError) -> web.Response:
+    response = _json({"error": error.json()}, error.status)
     response.headers["x-should-retry"] = "false"
     return response

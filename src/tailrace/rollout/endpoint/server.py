@@ -1,4 +1,4 @@
-"""The endpoint's address, its thread and its keys. A key opens one episode, and only while that runs."""
+"""The endpoint's address, its thread and its keys."""
 
 import asyncio
 import ipaddress
@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from tailrace.errors import InputError, RolloutError
-from tailrace.rollout.endpoint.turns import Chat, Exchanges
+from tailrace.rollout.endpoint.turns import Chat, ServedEpisode
 from tailrace.rollout.threads import post
 
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d{1,5}))?", re.ASCII)
@@ -46,9 +46,8 @@ class Address(NamedTuple):
         try:
             return socket.create_server(tuple(self), family=family, backlog=_BACKLOG)
         except (OSError, UnicodeError, TypeError) as error:
-            raise RolloutError(
-                f"the endpoint cannot listen on {self.host}, port {self.port}: {error}"
-            ) from None
+            where = f"{self.host}, port {self.port}"
+            raise RolloutError(f"the endpoint cannot listen on {where}: {error}") from None
 
 
 class Endpoint:
@@ -59,7 +58,7 @@ class Endpoint:
 
     def __init__(self, address: str | None = None) -> None:
         self._address = Address.parse(address)
-        self._episodes: dict[str, Exchanges] = {}  # by key
+        self._episodes: dict[str, ServedEpisode] = {}  # by key
         self._lock = threading.Lock()
         self._server: _Server | None = None
         self._closed = False
@@ -72,7 +71,7 @@ class Endpoint:
                 raise RolloutError("the endpoint has closed, with its rollout")
             if self._server is None:
                 self._server = _Server(self._address, self._episodes)
-            self._episodes[key] = Exchanges(chat)
+            self._episodes[key] = ServedEpisode(chat)
             return self._server.url, key
 
     def revoke(self, api_key: str) -> None:
@@ -94,8 +93,8 @@ class Endpoint:
 class _Server:
     """Listens at once. Connections wait in the backlog while the thread imports aiohttp."""
 
-    def __init__(self, address: Address, episodes: dict[str, Exchanges]) -> None:
-        _allow_more_files()
+    def __init__(self, address: Address, episodes: dict[str, ServedEpisode]) -> None:
+        _raise_file_limit()
         self._listener, self._episodes = address.listen(), episodes
         self.url = address._replace(port=self._listener.getsockname()[1]).url()
         self.loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
@@ -114,7 +113,7 @@ class _Server:
             runner.run(serve(self._listener, _BACKLOG, self._episodes, self._closing))
 
 
-def _allow_more_files() -> None:
+def _raise_file_limit() -> None:
     """An episode holds both ends of a connection, so 512 of them would pass the usual soft limit of 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)

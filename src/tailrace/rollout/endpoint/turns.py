@@ -1,16 +1,18 @@
 """The turns that one key has asked for. A turn outlives its connection, so that a retry can take it over."""
 
 import asyncio
+import itertools
 import json
 import secrets
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from tailrace.rollout.endpoint.refusals import Refusal
+from tailrace.errors import LimitError
+from tailrace.rollout.endpoint.errors import ApiError
 
-Json = dict[str, Any]
+Json = dict[str, Any]  # an object of either protocol, as parsed or to be written
 
 
 class Reply(NamedTuple):
@@ -22,20 +24,6 @@ class Reply(NamedTuple):
     completion_tokens: int
 
 
-class Chat(Protocol):
-    """Takes one turn of an episode, on any loop. Raises `InputError` or `LimitError`."""
-
-    def __call__(
-        self,
-        messages: list[Json],
-        tools: list[Json] | None,
-        /,
-        *,
-        max_tokens: int | None,
-        stop: Sequence[str],
-    ) -> Awaitable[Reply]: ...
-
-
 class Query(NamedTuple):
     """What a request asks of `Chat`, in either protocol."""
 
@@ -43,6 +31,9 @@ class Query(NamedTuple):
     tools: list[Json] | None
     max_tokens: int | None
     stop: Sequence[str]
+
+
+Chat = Callable[[Query], Awaitable[Reply]]  # takes a turn, on any loop; raises InputError or LimitError
 
 
 class Call(NamedTuple):
@@ -65,49 +56,48 @@ class Answer(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Exchange:
+class ServedTurn:
     """One turn, and the requests that have asked for it."""
 
-    task: "asyncio.Task[Answer | Refusal]"
-    listeners: int = 0
+    task: asyncio.Task[Answer | ApiError]
+    waiting: int = 0  # how many of those requests are still connected
     delivered: bool = False
 
-    def outcome(self) -> Answer | Refusal:
-        return Refusal.ended() if self.task.cancelled() else self.task.result()
+    def outcome(self) -> Answer | ApiError:
+        return ApiError.of(LimitError("ended")) if self.task.cancelled() else self.task.result()
 
 
 @dataclass(eq=False, slots=True)
-class Exchanges:
-    """An episode's exchanges, by the digest of what was asked. Only the server's loop touches them."""
+class ServedEpisode:
+    """An episode's turns, by the digest of their request. Only the server's loop touches them."""
 
     chat: Chat
     revoked: bool = False
-    _asked: dict[bytes, list[Exchange]] = field(default_factory=dict)
+    _asked: dict[bytes, list[ServedTurn]] = field(default_factory=dict)
 
-    def join(self, digest: bytes, query: Query, *, retry: bool) -> Exchange:
+    def join(self, digest: bytes, query: Query, *, retry: bool) -> ServedTurn:
         """Start a turn or, for a retry, find the one that it repeats.
 
         An agent may have sent one body three times at once, for three samples. If the second connection
         drops, the retry belongs to the turn that nobody has received and nobody waits for.
         """
         if self.revoked:
-            raise Refusal.ended()
+            raise ApiError.of(LimitError("ended"))
         same = self._asked.setdefault(digest, [])
         if not (retry and same):
-            same.append(Exchange(asyncio.create_task(self._take(query))))
+            same.append(ServedTurn(asyncio.create_task(self._take(query))))
             return same[-1]
-        return min(reversed(same), key=lambda one: (one.delivered, one.listeners))
+        return min(reversed(same), key=lambda one: (one.delivered, one.waiting))
 
     def revoke(self) -> None:
         self.revoked = True
-        for same in self._asked.values():
-            for exchange in same:
-                exchange.task.cancel()
+        for turn in itertools.chain(*self._asked.values()):
+            turn.task.cancel()
         self._asked.clear()
 
-    async def _take(self, query: Query) -> Answer | Refusal:
+    async def _take(self, query: Query) -> Answer | ApiError:
         try:
-            reply = await self.chat(query.messages, query.tools, max_tokens=query.max_tokens, stop=query.stop)
+            reply = await self.chat(query)
             content, calls = _content_and_calls(reply.message, query.tools or [])
             return Answer(
                 id=secrets.token_hex(12),
@@ -120,7 +110,7 @@ class Exchanges:
                 completion_tokens=reply.completion_tokens,
             )
         except Exception as error:
-            return Refusal.of(error)
+            return ApiError.of(error)
 
 
 def _content_and_calls(message: Json, tools: list[Json]) -> tuple[str, list[Call]]:

@@ -1,8 +1,11 @@
 """A user's reward function, in processes that can be killed.
 
-In the driver, `api` takes the user's arguments, `pool` takes groups, and `dispatch` gives their samples to a
-`process`. Each of those is a `supervisor`, which runs none of the user's code, and its fork, a `worker` or an
-`async_worker`. They import this package too, so nothing here may import torch.
+A sample that hangs, crashes or leaks costs no other sample its score, and no process outlives the driver.
+
+In the driver, `api` checks the user's arguments, `pool` takes groups from any thread, `groups` applies retries and
+`on_timeout`, and `dispatch` gives each sample to a `process`, in the messages of `protocol`. Each process is a
+`supervisor`, which watches (through `tree`) its fork: a `worker` or `async_worker`, whose answers `results` makes.
+Those processes import this package too, so nothing here may import torch.
 """
 
 from tailrace.rollout.scorer.api import Scorer, pool_of, samples_of

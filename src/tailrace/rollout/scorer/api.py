@@ -5,11 +5,12 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import cloudpickle
 
 from tailrace._checks import describe, real_number, whole_number
+from tailrace._prompt_rows import Cell, Row
 from tailrace.errors import InputError, RolloutError
 from tailrace.rollout.scorer.groups import Settings
 from tailrace.rollout.scorer.pool import Pool
@@ -17,12 +18,15 @@ from tailrace.rollout.scorer.pool import Pool
 if TYPE_CHECKING:
     from tailrace.batch import Batch
 
-_MOST_PROCESSES = 8  # by default
-_ATOMS = {str, int, float, bool, bytes, type(None)}
+_DEFAULT_PROCESSES = 8  # or one for each core, if there are fewer
+_SCALARS = {str, int, float, bool, bytes, type(None)}
 
 
 class Scorer:
     """Calls `function(sample)` for each sample, in the main thread of a process that can be killed.
+
+        score = tr.Scorer(lambda sample: float(sample["answer"] in sample["response"]), timeout=5)
+        batch = rollout.generate(prompts, score=score)
 
     A sample is a dict of one row's columns, and `id`. The function returns a number, or a dict of numbers with
     "reward". A sample that takes longer than `timeout` seconds or crashes its process is tried `retries` more
@@ -35,7 +39,7 @@ class Scorer:
 
     def __init__(
         self,
-        function: Callable[[dict[str, Any]], Any],
+        function: Callable[[Row], object],
         *,
         processes: int | None = None,
         timeout: float = 10,
@@ -49,16 +53,14 @@ class Scorer:
             raise InputError(f"a Scorer takes a function of one sample, not {function!r:.80}")
         if processes is None:
             cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-            processes = min(cores or 1, _MOST_PROCESSES)
+            processes = min(cores or 1, _DEFAULT_PROCESSES)
         processes = whole_number("processes", processes, 1)
         if max_memory is None:
             max_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (2 * processes)
-        if on_timeout is not None:
-            on_timeout = real_number("on_timeout", on_timeout, -float("inf"))
         settings = Settings(
             processes=processes,
             timeout=real_number("timeout", timeout, 0, above=True),
-            on_timeout=on_timeout,
+            on_timeout=None if on_timeout is None else real_number("on_timeout", on_timeout, -float("inf")),
             retries=whole_number("retries", retries, 0),
             concurrency=whole_number("concurrency", concurrency, 1),
             max_memory=int(real_number("max_memory, in bytes,", max_memory, 2**20, 2**60)),
@@ -93,28 +95,29 @@ class Scorer:
 
 
 def pool_of(scorer: Scorer) -> Pool:
-    return scorer._pool
+    return scorer._pool  # noqa: SLF001 (the package's way in, kept off the public class)
 
 
-def samples_of(batch: "Batch") -> list[dict[str, Any]]:
+def samples_of(batch: "Batch") -> list[Row]:
     """Each row in plain Python values, with its `id` unless a column has that name. Rows may share cells."""
     from tailrace.batch.batch import need_batch
 
     columns = {"id": list(need_batch("what a Scorer scores", batch).ids)}
-    done: dict[int, Any] = {}
-    for name, column in batch.items():
-        columns[name] = _plain(column, done)
+    done: dict[int, Cell] = {}  # by id(), since siblings share their prompt's cells
+    columns |= {name: _plain(column, done) for name, column in batch.items()}
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def _plain(value: Any, done: dict[int, Any]) -> Any:
+def _plain(value: Cell, done: dict[int, Cell]) -> Cell:
     """The value with lists for arrays, at every depth, so that unpickling it imports neither torch nor numpy."""
     if id(value) not in done:
         done[id(value)] = plain = value  # what a cell that contains itself will find
         if type(value) is dict:
-            plain = {key: cell if type(cell) in _ATOMS else _plain(cell, done) for key, cell in value.items()}
+            plain = {
+                key: cell if type(cell) in _SCALARS else _plain(cell, done) for key, cell in value.items()
+            }
         elif isinstance(value, list) or type(value) is tuple:
-            cells = [cell if type(cell) in _ATOMS else _plain(cell, done) for cell in value]
+            cells = [cell if type(cell) in _SCALARS else _plain(cell, done) for cell in value]
             plain = cells if isinstance(value, list) else tuple(cells)
         elif hasattr(type(value), "tolist"):
             plain = value.tolist()
@@ -122,18 +125,18 @@ def _plain(value: Any, done: dict[int, Any]) -> Any:
     return done[id(value)]
 
 
-def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
+def _unwrapped(function: Callable[..., object]) -> Callable[..., object]:
     while isinstance(function, partial):
         function = function.func
     return function
 
 
-def _is_async(function: Callable[..., Any]) -> bool:
+def _is_async(function: Callable[..., object]) -> bool:
     function = _unwrapped(function)
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-def _pickled(function: Callable[..., Any]) -> bytes:
+def _pickled(function: Callable[..., object]) -> bytes:
     # A module that was loaded from a path cannot be imported by its name, so its code travels too.
     name = getattr(_unwrapped(function), "__module__", None) or "__main__"
     by_value = (

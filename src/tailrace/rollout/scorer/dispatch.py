@@ -1,4 +1,9 @@
-"""The thread that gives samples to processes, lowest rank first, and replaces the processes that end."""
+"""The thread that gives samples to processes, lowest rank first, and replaces the processes that end.
+
+Quick samples of a plain function go many to a message, since each message costs this thread a wait for the
+interpreter's lock. They are only leased: if a process gets 50 and the third hangs, the other 47 go back to the queue
+after 0.1 s. The worker reads the same clock and starts none of them later, so no sample runs twice.
+"""
 
 import contextlib
 import heapq
@@ -22,9 +27,9 @@ log = logging.getLogger("tailrace")
 _TICK_SECONDS = 0.02
 _LEASE_SECONDS = 0.1  # how long a sample may wait in a process, behind another
 _MOST_SAMPLES, _MOST_BYTES = 256, 1 << 20  # in one message
-_UNWANTED_SECONDS = 1.0  # how long a cancelled sample may go on, which spares most of them a restart
-_BLOCKED_SECONDS = 0.5
-_RESTART_SECONDS = 5.0
+_CANCELLED_SECONDS = 1.0  # a cancelled sample may run so long before its process is restarted
+_BLOCKED_SECONDS = 0.5  # an async worker whose loop has not turned for so long gets no more samples
+_RESTART_SECONDS = 5.0  # after a process could not start
 _STOP_SECONDS = 15.0
 
 
@@ -37,7 +42,7 @@ class Dispatcher:
         self._waiting: list[tuple[int, int, Sample]] = []  # a heap, by rank and number
         self._numbers = itertools.count()
         self._processes: list[Process] = []
-        self._mean_seconds = _LEASE_SECONDS
+        self._mean_seconds = _LEASE_SECONDS  # of a sample, as a moving average
         self._load_error: str | None = None
         self._start_after = 0.0
         self._warned: set[str] = set()
@@ -76,19 +81,19 @@ class Dispatcher:
         try:
             self._start_processes(time.monotonic())
             while not self.stopped:
-                self._turn()
+                self._step()
         except BaseException as error:
             self._stop_reason = f"the Scorer broke: {describe(error)}"
             log.exception("a Scorer broke")
         finally:
             self._shut_down()
 
-    def _turn(self) -> None:
-        now = self._exchange()
+    def _step(self) -> None:
+        now = self._poll()
         self._read_inbox()
         for process in self._processes:
             self._check(process, now)
-        if self._next():
+        if self._peek():
             self._start_processes(now)
             if self._settings.is_async:
                 self._assign_async(now)
@@ -98,17 +103,14 @@ class Dispatcher:
             self._abandon_waiting(InputError(f"the Scorer's function cannot be loaded: {self._load_error}"))
             self._load_error = None
 
-    def _exchange(self) -> float:
+    def _poll(self) -> float:
         """Wait, then send and receive. Return a time before which every answer that was sent has been read."""
         poll = select.poll()
         poll.register(self._wake_in, select.POLLIN)
         for process in self._processes:
             poll.register(process.socket, select.POLLIN | (select.POLLOUT if process.unsent else 0))
-        busy = self._waiting or any(
-            one.samples or not (one.loaded and one.serving) for one in self._processes
-        )
-        if not busy:
-            poll.poll()
+        if not self._waiting and all(one.ready and not one.samples for one in self._processes):
+            poll.poll()  # no deadline needs watching
         now = time.monotonic()
         events = dict(poll.poll(_TICK_SECONDS * 1000))
         if self._wake_in.fileno() in events:
@@ -134,7 +136,7 @@ class Dispatcher:
     def _queue(self, sample: Sample) -> None:
         heapq.heappush(self._waiting, (sample.group.rank, sample.number, sample))
 
-    def _next(self) -> Sample | None:
+    def _peek(self) -> Sample | None:
         """The first waiting sample whose group still wants it."""
         while self._waiting and self._waiting[0][2].group.future.done():
             heapq.heappop(self._waiting)
@@ -146,7 +148,7 @@ class Dispatcher:
                 self._mean_seconds += (min(reply.seconds, _LEASE_SECONDS) - self._mean_seconds) / 8
             self._record(process.samples.pop(reply.number), reply)
         elif isinstance(reply, Unstarted):
-            if reply.until == process.until:  # or they were taken back already, and it has others by now
+            if reply.start_by == process.start_by:  # or else that lease was taken back already
                 self._take_back(process, keep=0)
         elif isinstance(reply, Retire):
             process.retired = True
@@ -175,7 +177,8 @@ class Dispatcher:
             self._queue(process.samples.pop(number))
 
     def _check(self, process: Process, now: float) -> None:
-        if now > process.until:
+        """Act on a process's deadlines: its lease, its timeout, and samples that were cancelled."""
+        if now > process.start_by:
             self._take_back(process, keep=1)
         if process.stopped_at is not None or (process.retired and not process.samples):
             process.stop(now)
@@ -183,12 +186,12 @@ class Dispatcher:
             process.stop(now, stuck)
         elif self._settings.is_async:
             for sample in process.samples.values():
-                if sample.unwanted_since is None and sample.group.future.done():
-                    sample.unwanted_since = now
+                if sample.cancelled_at is None and sample.group.future.done():
+                    sample.cancelled_at = now
                     process.send(Cancel(sample.number))
         if (running := process.samples.get(process.status.number)) and running.group.future.done():
-            running.unwanted_since = running.unwanted_since or now
-            if now > running.unwanted_since + _UNWANTED_SECONDS:
+            running.cancelled_at = running.cancelled_at or now
+            if now > running.cancelled_at + _CANCELLED_SECONDS:
                 process.stop(now)
 
     def _remove(self, process: Process, now: float) -> None:
@@ -205,45 +208,41 @@ class Dispatcher:
             return
         wanted = self._settings.processes
         missing = wanted - sum(process.serving for process in self._processes)
-        try:
-            for _ in range(
-                min(missing, 2 * wanted - len(self._processes))
-            ):  # retired ones may still be at work
+        try:  # Retired processes may still be at work, so there may be up to twice as many.
+            for _ in range(min(missing, 2 * wanted - len(self._processes))):
                 self._processes.append(Process(self._settings, now))
         except (OSError, RuntimeError) as error:
             self._load_error = f"no process could be started: {describe(error)}"
             self._start_after = now + _RESTART_SECONDS
 
     def _assign_plain(self) -> None:
-        """Quick samples go many to a message, as each message costs this thread a wait for the interpreter's lock."""
-        ready = [process for process in self._processes if process.loaded and process.serving]
+        ready = [process for process in self._processes if process.ready]
         share = math.ceil(len(self._waiting) / max(1, len(ready)))
         count = min(share, _MOST_SAMPLES, math.ceil(_LEASE_SECONDS / 2 / (self._mean_seconds + 1e-6)))
         for process in ready:
             if process.samples:
                 continue
             size = 0
-            while len(process.samples) < count and size < _MOST_BYTES and (sample := self._next()):
+            while len(process.samples) < count and size < _MOST_BYTES and (sample := self._peek()):
                 process.samples[sample.number] = heapq.heappop(self._waiting)[2]
                 size += len(sample.data)
             if process.samples:
-                process.until = time.monotonic() + _LEASE_SECONDS
-                process.send(
-                    Score([(one.number, one.data) for one in process.samples.values()], process.until)
-                )
+                process.start_by = time.monotonic() + _LEASE_SECONDS
+                leased = [(one.number, one.data) for one in process.samples.values()]
+                process.send(Score(leased, process.start_by))
 
     def _assign_async(self, now: float) -> None:
         given: dict[Process, list[tuple[int, bytes]]] = {
             process: []
             for process in self._processes
-            if process.loaded and process.serving and now < process.status.since + _BLOCKED_SECONDS
-            if not any(sample.alone for sample in process.samples.values())
+            if process.ready and now < process.status.since + _BLOCKED_SECONDS
+            if not any(sample.isolated for sample in process.samples.values())
         }
         ready = list(given)
         room = self._settings.concurrency - sum(len(process.samples) for process in self._processes)
-        while room > 0 and ready and (sample := self._next()):
+        while room > 0 and ready and (sample := self._peek()):
             process = min(ready, key=lambda process: len(process.samples))
-            if sample.alone:
+            if sample.isolated:
                 if process.samples:
                     break
                 ready.remove(process)
@@ -255,7 +254,7 @@ class Dispatcher:
                 process.send(Score(samples, math.inf))
 
     def _abandon_waiting(self, error: Exception) -> None:
-        while sample := self._next():
+        while sample := self._peek():
             sample.group.abandon(error)
 
     def _shut_down(self) -> None:

@@ -1,4 +1,4 @@
-"""A group's samples on their way to its score: retries, stand-in rewards and failure."""
+"""A group's samples on their way to its score: retries, the reward `on_timeout`, and failure."""
 
 import contextlib
 import math
@@ -40,8 +40,8 @@ class Sample:
     data: bytes
     number: int = 0  # its place among all samples that were submitted
     retried: int = 0
-    alone: bool = False  # its process died with no sample to blame, so next time it has one to itself
-    unwanted_since: float | None = None
+    isolated: bool = False  # its process died of an unknown cause, so it next gets a process to itself
+    cancelled_at: float | None = None  # when the dispatcher saw that its group no longer needs it
 
 
 class Group:

@@ -5,7 +5,6 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any
 
 import cloudpickle
 
@@ -21,13 +20,13 @@ class Pool:
         self._reset()
 
     def _reset(self) -> None:
-        self._lock = threading.RLock()  # a collected rollout may release the pool in a thread that holds this
+        self._lock = threading.RLock()  # the garbage collector may call `release` while this lock is held
         self._users = 0
         self._dispatcher: Dispatcher | None = None
         self._stop: Callable[[], object] = lambda: None
         self._pid = os.getpid()
 
-    def submit(self, samples: Sequence[Mapping[str, Any]], rank: int) -> Future[Scored]:
+    def submit(self, samples: Sequence[Mapping[str, object]], rank: int) -> Future[Scored]:
         """Score a group, lowest rank first. The future can be cancelled until it is done.
 
         It has an `InputError` if a sample cannot be pickled or the function cannot be loaded, and a
@@ -40,9 +39,8 @@ class Pool:
             try:
                 pickled.append(Sample(group, row, name, cloudpickle.dumps(sample)))
             except Exception as error:
-                group.abandon(
-                    InputError(f"sample {name!r} cannot be pickled for a Scorer: {describe(error)}")
-                )
+                why = describe(error)
+                group.abandon(InputError(f"sample {name!r} cannot be pickled for a Scorer: {why}"))
                 return group.future
         if pickled:
             self._started().add(pickled)
@@ -80,7 +78,7 @@ class Pool:
             self._reset()
         return self._lock
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Pool, (self._settings,)
 
 

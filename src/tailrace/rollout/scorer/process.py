@@ -20,13 +20,13 @@ _CLEAN_UP_SECONDS = 5.0
 class Process:
     def __init__(self, settings: Settings, now: float) -> None:
         self.samples: dict[int, Sample] = {}  # sent and not yet answered, in that order
-        self.until = math.inf  # of the latest `Score`
+        self.start_by = math.inf  # of the latest `Score`
         self.loaded = self.retired = False
         self.load_error: str | None = None
         self.stopped_at: float | None = None
         self.unsent = bytearray()
         self._settings = settings
-        self._stuck: int | None = None
+        self._stuck: int | None = None  # what `Status.overdue` said, if that is why it was stopped
         self._frames: Frames[Reply] = Frames(msgspec.msgpack.Decoder(Reply))
         with tempfile.TemporaryFile() as page:
             page.truncate(ctypes.sizeof(Status))
@@ -48,6 +48,10 @@ class Process:
     def serving(self) -> bool:
         """Whether it takes samples, or will once it has loaded the function."""
         return not self.retired and self.stopped_at is None
+
+    @property
+    def ready(self) -> bool:
+        return self.loaded and self.serving
 
     @property
     def ended(self) -> bool:
@@ -97,25 +101,28 @@ class Process:
         return f"the process {self._child.ended.result()}"
 
     def last_answers(self, now: float) -> list[tuple[Sample, Answer]]:
-        """What the end of the process means for its samples. At most one pays for it."""
+        """What the end of the process means for its samples: a timeout or crash for at most one, and a rerun.
+
+        If it ends outside any sample's code, as in a callback, with samples 4, 5 and 6 running, each runs again
+        in a process of its own. The one whose process then ends again is blamed.
+        """
         blamed: int | None = self.status.number if self._stuck is None else self._stuck
         if self.stopped_at is not None and self._stuck is None:
             blamed = None  # the driver had no more use for it
         elif self.status.out_of_memory and self._settings.is_async:
             blamed = NO_SAMPLE  # any of them may hold the memory
         if blamed == NO_SAMPLE:
-            suspects = list(self.samples.values())[: None if self._settings.is_async else 1]
-            for sample in suspects:
-                if sample.alone:
+            for sample in list(self.samples.values())[: None if self._settings.is_async else 1]:
+                if sample.isolated:
                     blamed = sample.number
-                sample.alone = True
+                sample.isolated = True
         seconds = (self.stopped_at or now) - self.status.since
         return [
-            (sample, self._loss(number, seconds) if number == blamed else Answer(number, "skipped"))
+            (sample, self._fault(number, seconds) if number == blamed else Answer(number, "skipped"))
             for number, sample in self.samples.items()
         ]
 
-    def _loss(self, number: int, seconds: float) -> Answer:
+    def _fault(self, number: int, seconds: float) -> Answer:
         if self._stuck is not None:
             return Answer(number, "timeout", seconds=seconds)
         reason = f"crashed its process, which {self._child.ended.result()}"

@@ -10,9 +10,7 @@ from typing import Generic, Literal, TypeVar
 import msgspec
 
 NO_SAMPLE = -1
-_HEADER = 8
-
-Outcome = Literal["scored", "error", "timeout", "crash", "skipped"]
+_HEADER = 8  # bytes, which hold a message's length
 
 
 class Load(msgspec.Struct, tag=True, array_like=True):
@@ -22,10 +20,10 @@ class Load(msgspec.Struct, tag=True, array_like=True):
 
 
 class Score(msgspec.Struct, tag=True, array_like=True):
-    """Pickled samples by number. A plain function starts none but the first after `until`."""
+    """Pickled samples by number. With a plain function, only the first may start later than `start_by`."""
 
     samples: list[tuple[int, bytes]]
-    until: float
+    start_by: float
 
 
 class Cancel(msgspec.Struct, tag=True, array_like=True):
@@ -38,16 +36,16 @@ class Loaded(msgspec.Struct, tag=True, array_like=True):
 
 class Answer(msgspec.Struct, tag=True, array_like=True):
     number: int
-    outcome: Outcome
+    outcome: Literal["scored", "error", "timeout", "crash", "skipped"]  # a skipped sample runs again
     columns: dict[str, float] = {}
     reason: str = ""  # completes "sample X ..."
     seconds: float = 0.0
 
 
 class Unstarted(msgspec.Struct, tag=True, array_like=True):
-    """A plain function leaves the rest of the `Score` that had this `until`."""
+    """The worker will not start the remaining samples of the `Score` that had this `start_by`."""
 
-    until: float
+    start_by: float
 
 
 class Retire(msgspec.Struct, tag=True, array_like=True):
@@ -91,8 +89,8 @@ class Status(ctypes.Structure):
         ("pid", ctypes.c_int64),
         ("max_memory", ctypes.c_int64),
         ("base_memory", ctypes.c_int64),  # with the function loaded; until then 0
-        ("base_orphans", ctypes.c_int64),
-        ("has_leftovers", ctypes.c_bool),
+        ("base_orphans", ctypes.c_int64),  # the daemons that loading the function started
+        ("has_leftovers", ctypes.c_bool),  # samples have left more daemons, or too many children
         ("out_of_memory", ctypes.c_bool),
         ("cleaned_up", ctypes.c_bool),  # the supervisor has ended all that the worker started
     )
@@ -102,11 +100,11 @@ class Status(ctypes.Structure):
         return Status.from_buffer(mmap.mmap(file, ctypes.sizeof(Status)))
 
     def enter(self, number: int, now: float, deadline: float) -> None:
-        self.deadline = deadline  # before the number, for `overdue`
+        self.deadline = deadline  # first, so that `overdue` never pairs a new number with an old deadline
         self.since = now
         self.number = number
 
     def overdue(self, now: float) -> int | None:
-        """The number under which the worker is stuck, if it is."""
+        """If the worker is past its deadline, the number of its sample or NO_SAMPLE. Otherwise None."""
         deadline, number = self.deadline, self.number
         return number if deadline < now and deadline == self.deadline else None

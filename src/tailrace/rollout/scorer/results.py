@@ -13,16 +13,13 @@ from tailrace._child import printable
 from tailrace.rollout.scorer.protocol import Answer
 
 _HERE = str(Path(__file__).parent)
-_MOST_LETTERS = 20_000
+_MOST_CHARACTERS = 20_000
 
 
 def returned(number: int, result: object) -> Answer:
     given = result if isinstance(result, Mapping) else {"reward": result}
-    columns = {
-        str(name): value
-        for name, cell in given.items()
-        if isinstance(name, str) and (value := _number(cell)) is not None
-    }
+    numbers = {str(name): _number(cell) for name, cell in given.items() if isinstance(name, str)}
+    columns = {name: value for name, value in numbers.items() if value is not None}
     if len(columns) == len(given) and math.isfinite(columns.get("reward", math.nan)):
         return Answer(number, "scored", columns)
     shown = printable(reprlib.repr(result)).replace("\n", " ")
@@ -44,8 +41,8 @@ def with_traceback(error: BaseException) -> str:
     with contextlib.suppress(Exception):
         line += f": {str(error).splitlines()[0]:.200}"
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    if len(text) > _MOST_LETTERS:
-        text = f"{text[: _MOST_LETTERS // 2]}\n...\n{text[-_MOST_LETTERS // 2 :]}"
+    if len(text) > _MOST_CHARACTERS:
+        text = f"{text[: _MOST_CHARACTERS // 2]}\n...\n{text[-_MOST_CHARACTERS // 2 :]}"
     return printable(f"{line}\n{text}")
 
 

@@ -40,7 +40,7 @@ def main(driver: socket.socket) -> NoReturn:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTERM])  # until there is a handler for it
+    signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTERM])  # block SIGTERM until it has a handler
     reading, writing = os.pipe()
     supervisor = os.getpid()
     if (pid := os.fork()) == 0:
@@ -48,7 +48,7 @@ def main(driver: socket.socket) -> NoReturn:
             os.setpgid(0, 0)
             die_with(supervisor)
             signal.pthread_sigmask(signal.SIG_SETMASK, [])
-            faulthandler.enable(os.dup(2))  # into the report of the crash, and not onto the terminal
+            faulthandler.enable(os.dup(2))  # a crash's traceback goes to the driver, and not to the terminal
             os.dup2(writing, 1)
             os.dup2(writing, 2)
             for file in reading, writing, stderr:
@@ -70,7 +70,7 @@ def main(driver: socket.socket) -> NoReturn:
         _end_all(pid)
         status.cleaned_up = True
     os.write(1, output.tail())
-    if code < 0:
+    if code < 0:  # end by the worker's signal, which the driver then reports
         with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
             signal.signal(-code, signal.SIG_DFL)
         os.kill(supervisor, -code)
@@ -88,11 +88,11 @@ def _watch(pid: int, status: Status) -> int:
         if not status.base_memory:
             continue
         if time.monotonic() > scanned + _SCAN_SECONDS:
-            family, scanned = tree.children(), time.monotonic()
-            watched = tree.descendants(os.getpid(), family)
-            orphans = len(family.get(os.getpid(), ())) - 1
+            children_of, scanned = tree.children(), time.monotonic()
+            watched = tree.descendants(os.getpid(), children_of)
+            orphans = len(children_of.get(os.getpid(), ())) - 1
             status.has_leftovers = orphans > status.base_orphans or len(watched) > _MOST_DESCENDANTS
-        # Each process by itself: forks share pages, which a sum would count many times.
+        # The limit is for each process: forks share pages, which a sum would count many times.
         if max(map(tree.resident_bytes, watched), default=0) > status.base_memory + status.max_memory:
             status.out_of_memory = True
             _kill(pid)

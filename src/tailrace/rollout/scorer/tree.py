@@ -18,10 +18,10 @@ def children() -> dict[int, list[int]]:
     return found
 
 
-def descendants(pid: int, family: dict[int, list[int]]) -> list[int]:
-    found = list(family.get(pid, ()))
+def descendants(pid: int, children_of: dict[int, list[int]]) -> list[int]:
+    found = list(children_of.get(pid, ()))
     for child in found:
-        found += family.get(child, ())
+        found += children_of.get(child, ())
     return found
 
 

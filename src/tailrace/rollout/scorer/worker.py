@@ -11,32 +11,19 @@ import sys
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from tailrace.rollout.scorer import results, tree
-from tailrace.rollout.scorer.protocol import (
-    NO_SAMPLE,
-    Answer,
-    Frames,
-    Load,
-    Loaded,
-    Reply,
-    Request,
-    Retire,
-    Score,
-    Status,
-    Unstarted,
-    framed,
-)
+from tailrace._prompt_rows import Row
+from tailrace.rollout.scorer import protocol, results, tree
+from tailrace.rollout.scorer.protocol import Answer, Frames, Reply, Request, Score, Status
 
 HEARTBEAT_SECONDS = 0.25
 _IDLE_GRACE_SECONDS = 2.0
 
 
 class Worker:
-    """What plain and async functions share: the link to the driver, and the signs that the process is spent."""
+    """What plain and async functions share: the socket to the driver, and the decision to retire."""
 
     def __init__(self, driver: socket.socket, status: Status) -> None:
         self.socket, self.status = driver, status
@@ -62,12 +49,13 @@ class Worker:
         return self.receive()
 
     def send(self, reply: Reply) -> None:
-        self.socket.sendall(framed(reply))
+        self.socket.sendall(protocol.framed(reply))
 
     def idle(self, now: float) -> None:
-        self.status.enter(NO_SAMPLE, now, now + self.timeout + _IDLE_GRACE_SECONDS)
+        """No sample runs. If this is not said again in time, something that a sample left has hung the process."""
+        self.status.enter(protocol.NO_SAMPLE, now, now + self.timeout + _IDLE_GRACE_SECONDS)
 
-    def end_fork(self, error: BaseException | None) -> None:
+    def exit_if_forked(self, error: BaseException | None) -> None:
         """A fork that comes back out of the user's function must not go on as a second worker."""
         if os.getpid() != self._pid:
             code = error.code or 0 if isinstance(error, SystemExit) else int(error is not None)
@@ -75,21 +63,21 @@ class Worker:
 
     def answer(self, answer: Answer) -> None:
         # Retire goes first, or the driver could send more work in between.
-        self.retire_if_spent(answer.outcome in ("crash", "timeout"))
+        self.retire_if_unhealthy(answer.outcome in ("crash", "timeout"))
         self.send(answer)
 
-    def retire_if_spent(self, spent: bool = False) -> None:
-        # At half the limit, so that a slow leak never costs a sample.
+    def retire_if_unhealthy(self, faulted: bool = False) -> None:
+        """Ask to be replaced. A leak does that at half the memory limit, so that a slow one never costs a sample."""
         leaked = _peak_bytes() - self.status.base_memory > self.status.max_memory / 2
-        if not self.retired and (spent or leaked or self.status.has_leftovers):
+        if not self.retired and (faulted or leaked or self.status.has_leftovers):
             self.retired = True
-            self.send(Retire())
+            self.send(protocol.Retire())
 
 
 def main(driver: socket.socket, status: Status) -> None:
     driver.set_inheritable(False)
     os.register_at_fork(after_in_child=driver.close)
-    # Line by line, since a worker is always ended by a signal.
+    # Output is flushed line by line, since a worker is always ended by a signal.
     sys.stdout, sys.stderr = (
         os.fdopen(n, "w", 1, "utf-8", "backslashreplace", closefd=False) for n in (1, 2)
     )
@@ -99,15 +87,15 @@ def main(driver: socket.socket, status: Status) -> None:
     while not (requests := worker.wait()):
         pass
     (load,) = requests
-    assert isinstance(load, Load)
+    assert isinstance(load, protocol.Load)
     worker.timeout = load.timeout
     try:
         function = pickle.loads(load.function)
     except BaseException as error:
-        worker.end_fork(error)
-        worker.send(Loaded(results.with_traceback(error)))
+        worker.exit_if_forked(error)
+        worker.send(protocol.Loaded(results.with_traceback(error)))
         return
-    worker.end_fork(None)
+    worker.exit_if_forked(None)
     if load.is_async:
         from tailrace.rollout.scorer.async_worker import AsyncWorker
 
@@ -117,20 +105,20 @@ def main(driver: socket.socket, status: Status) -> None:
     status.base_orphans = max(0, len(tree.children().get(os.getppid(), ())) - 1)
     status.base_memory = _peak_bytes()
     worker.idle(time.monotonic())
-    worker.send(Loaded(None))
+    worker.send(protocol.Loaded(None))
     serve()
 
 
 class _PlainWorker:
-    def __init__(self, worker: Worker, function: Callable[[Any], Any]) -> None:
+    def __init__(self, worker: Worker, function: Callable[[Row], object]) -> None:
         self._worker, self._function = worker, function
-        self._finish: Callable[[Awaitable[Any]], Any] | None = None
+        self._run_async: Callable[[Awaitable[object]], object] | None = None
 
     def serve(self) -> None:
         worker = self._worker
         while True:
             worker.idle(time.monotonic())
-            worker.retire_if_spent()
+            worker.retire_if_unhealthy()
             for request in worker.wait():
                 if isinstance(request, Score):
                     self._score_all(request)
@@ -138,15 +126,15 @@ class _PlainWorker:
     def _score_all(self, request: Score) -> None:
         worker = self._worker
         for index, (number, sample) in enumerate(request.samples):
-            # The clock is read after the last answer went out. So once `until` has passed, the driver knows
+            # The clock is read after the last answer went out. So once `start_by` has passed, the driver knows
             # that only the first unanswered sample can be running, and gives the rest to other processes.
             now = time.monotonic()
-            if worker.retired or (index and now > request.until):
-                worker.send(Unstarted(request.until))
+            if worker.retired or (index and now > request.start_by):
+                worker.send(protocol.Unstarted(request.start_by))
                 return
             worker.status.enter(number, now, now + worker.timeout)
             answer = self._score(number, sample)
-            signal.alarm(0)  # one that the function left would hit the next sample
+            signal.alarm(0)  # an alarm that the function left would hit the next sample
             worker.idle(ended := time.monotonic())
             answer.seconds = ended - now
             worker.answer(answer)
@@ -155,15 +143,15 @@ class _PlainWorker:
         try:
             result = self._function(pickle.loads(sample))
             if isinstance(result, Awaitable):  # as from a lambda around an async function
-                if self._finish is None:
+                if self._run_async is None:
                     import asyncio
 
-                    self._finish = asyncio.new_event_loop().run_until_complete
-                result = self._finish(result)
-            self._worker.end_fork(None)
+                    self._run_async = asyncio.new_event_loop().run_until_complete
+                result = self._run_async(result)
+            self._worker.exit_if_forked(None)
             return results.returned(number, result)
         except BaseException as error:
-            self._worker.end_fork(error)
+            self._worker.exit_if_forked(error)
             return results.raised(number, error)
 
 

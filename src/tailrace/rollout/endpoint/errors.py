@@ -6,7 +6,7 @@ from tailrace.errors import InputError, LimitError
 _LONGEST = 2000  # characters of a message, which may quote the request
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     """An HTTP status, with the `error` object that explains it."""
 
     def __init__(self, status: int, message: str, code: str, param: str | None = None) -> None:
@@ -14,25 +14,25 @@ class Refusal(Exception):
         self.status, self.message, self.code, self.param = status, message, code, param
 
     @staticmethod
-    def of(error: Exception) -> "Refusal":
-        if isinstance(error, Refusal):
+    def of(error: Exception) -> "ApiError":
+        if isinstance(error, ApiError):
             return error
         if isinstance(error, LimitError):
             code = {"length": "context_length_exceeded", "ended": "episode_ended"}.get(error.reason)
-            return Refusal(400, str(error), code or f"{error.reason}_limit_exceeded")
+            return ApiError(400, str(error), code or f"{error.reason}_limit_exceeded")
         if isinstance(error, InputError):
-            return Refusal(400, str(error), "invalid_value")
-        return Refusal(500, describe(error), "server_error")
+            return ApiError.invalid(str(error))
+        return ApiError(500, describe(error), "server_error")
 
     @staticmethod
-    def ended() -> "Refusal":
-        return Refusal.of(LimitError("ended"))
+    def invalid(message: str, param: str | None = None) -> "ApiError":
+        return ApiError(400, message, "invalid_value", param)
 
     @staticmethod
-    def unsupported(param: str, why: str) -> "Refusal":
-        return Refusal(400, f"{param} is not supported: {why}", "unsupported_parameter", param)
+    def unsupported(param: str, why: str) -> "ApiError":
+        return ApiError(400, f"{param} is not supported: {why}", "unsupported_parameter", param)
 
-    def error(self) -> dict[str, str | None]:
+    def json(self) -> dict[str, str | None]:
         return {
             "message": _without_429(self.message[:_LONGEST]),
             "type": "invalid_request_error" if self.status < 500 else "server_error",

@@ -1,17 +1,8 @@
-"""The endpoint's protocols, keys and retries, over real sockets, with turns whose timing and faults a test chooses."""
+"""The endpoint's two protocols and their errors, over real sockets."""
 
-import asyncio
-import http.client
 import json
-import socket
-import subprocess
-import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from urllib.parse import urlsplit
 
-import loopback
 import openai
 import pytest
 from hypothesis import given, settings
@@ -19,100 +10,10 @@ from hypothesis import strategies as st
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
-from scripted import wait_until
+from served import ADD, CALLING, CALLS, COMPLETIONS, HELLO, RESPONSES, TOOL, answer, events, said
 
-from tailrace.errors import InputError, LimitError, RolloutError
-from tailrace.rollout.endpoint import Endpoint, Reply, routes
-from tailrace.rollout.endpoint.server import Address
-
-HELLO = [{"role": "user", "content": "Hello"}]
-ADD = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {}}}
-TOOL = {"type": "function", "function": ADD}
-CALLS = [
-    {"id": f"call{a}", "type": "function", "function": {"name": "add", "arguments": {"a": a, "b": "é"}}}
-    for a in (1, 2)
-]
-CALLING = {"role": "assistant", "content": "Adding.", "reasoning_content": "Hm.", "tool_calls": CALLS}
-RETRY = {"x-stainless-retry-count": "1"}
-COMPLETIONS, RESPONSES = "/chat/completions", "/responses"
-
-
-class Turns:
-    """An episode's side of the endpoint. Turn n says "turn n", once `go` is set."""
-
-    def __init__(self, endpoint):
-        self.asked, self.cancelled = [], 0
-        self.message, self.finish_reason, self.error = None, "stop", None
-        self.go = threading.Event()
-        self.go.set()
-        self.url, self.key = endpoint.open(self.chat)
-
-    async def chat(self, messages, tools, *, max_tokens, stop):
-        self.asked.append({"messages": messages, "tools": tools, "max_tokens": max_tokens, "stop": stop})
-        message = self.message or {"role": "assistant", "content": f"turn {len(self.asked)}"}
-        try:
-            while not self.go.is_set():
-                await asyncio.sleep(0.005)
-        except asyncio.CancelledError:
-            self.cancelled += 1
-            raise
-        if self.error:
-            raise self.error
-        return Reply(message, self.finish_reason, 7, 3)
-
-    def client(self):
-        return openai.OpenAI(base_url=self.url, api_key=self.key)
-
-    def send(self, body=None, headers=None, path=COMPLETIONS, method="POST"):
-        """A connection on which a request is under way."""
-        body = {"messages": HELLO} if body is None else body
-        connection = http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=120)
-        headers = {"Authorization": f"Bearer {self.key}"} | (headers or {})
-        connection.request(method, "/v1" + path, json.dumps(body) if type(body) is dict else body, headers)
-        return connection
-
-    def ask(self, *args, **kwargs):
-        return answer(self.send(*args, **kwargs))
-
-
-def answer(connection):
-    with closing(connection):
-        response = connection.getresponse()
-        body = json.loads(response.read())
-    if response.status != 200:
-        assert set(body["error"]) == {"message", "type", "param", "code"}
-        assert response.headers["x-should-retry"] == "false"
-    return response.status, body
-
-
-def said(outcome):
-    return outcome[1]["choices"][0]["message"]["content"]
-
-
-def events(connection):
-    with closing(connection):
-        response = connection.getresponse()
-        assert response.headers["Content-Type"] == "text/event-stream"
-        lines = response.read().decode().splitlines()
-    return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
-
-
-def listeners(endpoint, turns):
-    return [one.listeners for same in list(endpoint._episodes[turns.key]._asked.values()) for one in same]
-
-
-@pytest.fixture(scope="module")
-def endpoint():
-    with loopback.environment(), closing(Endpoint()) as endpoint:
-        yield endpoint
-
-
-@pytest.fixture
-def turns(endpoint):
-    turns = Turns(endpoint)
-    yield turns
-    endpoint.revoke(turns.key)
-
+from tailrace.errors import InputError, LimitError
+from tailrace.rollout.endpoint import routes
 
 # Chat completions
 
@@ -158,7 +59,6 @@ def test_a_stream_has_usage_only_if_asked(turns, usage):
         ({"max_tokens": 5, "max_completion_tokens": 6}, {"max_tokens": 6}),
         ({"stop": "END"}, {"stop": ("END",)}),
         ({"stop": ["a", "", "b"]}, {"stop": ("a", "b")}),
-        ({"tools": [{"type": "function", "function": ADD | {"strict": True}}]}, {"tools": [TOOL]}),
         ({"tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False}, {"tools": [TOOL]}),
         ({"tools": [TOOL], "tool_choice": {"type": "function", "function": ADD}}, {"tools": [TOOL]}),
         ({"tools": [], "n": 1, "logit_bias": {}, "response_format": {"type": "text"}}, {}),
@@ -409,146 +309,3 @@ def test_a_client_that_waits_to_send_its_body_is_told_to(turns):
     assert connection.sock.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
     connection.send(body)
     assert said(answer(connection)) == "turn 1"
-
-
-# Retries
-
-
-def test_the_same_body_is_a_fresh_sample_unless_it_is_marked(turns):
-    first, second = turns.ask(), turns.ask(headers={"x-stainless-retry-count": "0"})
-    assert (said(first), said(second)) == ("turn 1", "turn 2")
-    assert turns.ask(headers=RETRY) == turns.ask(headers={"x-stainless-retry-count": "2"}) == second
-    assert len(turns.asked) == 2
-
-
-def test_a_retry_of_what_never_arrived_is_a_turn(endpoint, turns):
-    turns.ask()
-    assert said(turns.ask({"messages": HELLO * 2}, RETRY)) == "turn 2"
-    other = Turns(endpoint)
-    assert other.ask(headers=RETRY)[0] == 200 and len(other.asked) == 1
-
-
-def test_an_idempotency_key_marks_a_retry(turns):
-    replies = [said(turns.ask(headers={"Idempotency-Key": key})) for key in "aba"]
-    assert replies == ["turn 1", "turn 2", "turn 1"]
-
-
-def test_a_retry_joins_a_turn_under_way(endpoint, turns):
-    turns.go.clear()
-    first = turns.send()
-    wait_until(lambda: turns.asked)
-    second = turns.send(headers=RETRY)
-    wait_until(lambda: listeners(endpoint, turns) == [2])
-    turns.go.set()
-    assert answer(first) == answer(second) and len(turns.asked) == 1
-
-
-@pytest.mark.parametrize("finished", [False, True])
-def test_a_retry_takes_over_the_turn_whose_connection_dropped(endpoint, turns, finished):
-    turns.go.clear()
-    connections = []
-    for _ in range(3):
-        connections.append(turns.send())
-        wait_until(lambda: len(turns.asked) == len(connections))
-    connections.pop(1).close()
-    wait_until(lambda: listeners(endpoint, turns) == [1, 0, 1])
-    if not finished:
-        retry = turns.send(headers=RETRY)
-        wait_until(lambda: listeners(endpoint, turns) == [1, 1, 1])
-    turns.go.set()
-    assert [said(answer(one)) for one in connections] == ["turn 1", "turn 3"]
-    assert said(turns.ask(headers=RETRY) if finished else answer(retry)) == "turn 2"
-    assert (len(turns.asked), turns.cancelled) == (3, 0)
-
-
-# Keys, and the server's life
-
-
-def test_a_key_opens_its_own_episode_while_that_runs(endpoint, turns):
-    other = Turns(endpoint)
-    assert other.ask()[0] == 200 and (len(other.asked), len(turns.asked)) == (1, 0)
-    endpoint.revoke(other.key)
-    endpoint.revoke(other.key)
-    assert other.ask()[0] == other.ask(headers=RETRY)[0] == other.ask(path="/models", method="GET")[0] == 401
-    for header in ["", "Bearer", turns.key, f"Bearer {turns.key[:-1]}", "Bearer \xff"]:
-        status, body = turns.ask(headers={"Authorization": header})
-        assert status == 401 and turns.key[3:-1] not in json.dumps(body)
-    assert said(turns.ask()) == "turn 1"
-
-
-def test_a_body_that_arrives_after_its_episode_starts_no_turn(endpoint, turns):
-    body = json.dumps({"messages": HELLO}).encode()
-    connection = turns.send(b"", {"Expect": "100-continue", "Content-Length": str(len(body))})
-    connection.sock.recv(100)
-    endpoint.revoke(turns.key)
-    connection.send(body)
-    assert answer(connection)[1]["error"]["code"] == "episode_ended" and not turns.asked
-
-
-@pytest.mark.parametrize("how", ["revoke", "close"])
-def test_the_end_of_an_episode_cancels_its_turn_and_tells_the_client(how):
-    with closing(Endpoint()) as endpoint:
-        turns = Turns(endpoint)
-        turns.go.clear()
-        connection = turns.send()
-        wait_until(lambda: turns.asked)
-        endpoint.revoke(turns.key) if how == "revoke" else endpoint.close()
-        status, body = answer(connection)
-    assert (status, body["error"]["code"], turns.cancelled) == (400, "episode_ended", 1)
-
-
-def test_close_ends_the_thread_and_frees_the_port_despite_a_stalled_client():
-    before, endpoint = set(threading.enumerate()), Endpoint()
-    assert set(threading.enumerate()) <= before
-    turns = Turns(endpoint)
-    assert turns.ask()[0] == 200
-    with closing(turns.send(b"{", {"Content-Length": "100"})):
-        endpoint.close()
-        endpoint.close()
-        wait_until(lambda: set(threading.enumerate()) <= before)
-    with pytest.raises(RolloutError, match="closed"):
-        Turns(endpoint)
-    with closing(Endpoint(urlsplit(turns.url).netloc)) as successor:
-        again = Turns(successor)
-        assert again.url == turns.url and again.ask()[0] == 200
-
-
-def test_threads_that_open_at_once_share_one_server_on_loopback():
-    with closing(Endpoint()) as endpoint, ThreadPoolExecutor(8) as pool:
-        opened = list(pool.map(Turns, [endpoint] * 8))
-    (url,) = {turns.url for turns in opened}
-    assert urlsplit(url).hostname == "127.0.0.1" and len({turns.key for turns in opened}) == 8
-
-
-def test_a_port_that_is_taken_is_named():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
-        with closing(Endpoint(f"127.0.0.1:{port}")) as endpoint, pytest.raises(RolloutError, match=str(port)):
-            Turns(endpoint)
-
-
-@pytest.mark.parametrize(
-    "address",
-    ["", ":80", "8000", 8000, "host:", "host:x", "host:65536", "http://host", "a b", ("host", 1), True],
-)
-def test_a_bad_address_is_refused_at_once(address):
-    with pytest.raises(InputError, match="HOST:PORT"):
-        Endpoint(address)
-
-
-@pytest.mark.parametrize(
-    ("address", "netloc"),
-    [
-        ("localhost:80", "localhost:80"),
-        ("::1", "[::1]:0"),
-        ("[::1]:80", "[::1]:80"),
-        ("0.0.0.0:80", f"{socket.gethostname()}:80"),
-    ],
-)
-def test_the_url_of_an_address(address, netloc):
-    assert Address.parse(address).url() == f"http://{netloc}/v1"
-
-
-def test_nothing_imports_aiohttp_until_an_episode_asks():
-    code = "import sys, tailrace.rollout.endpoint as e; e.Endpoint().close(); assert 'aiohttp' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)
