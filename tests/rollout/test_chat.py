@@ -253,14 +253,15 @@ def test_a_template_that_counts_messages_gets_the_whole_history(counter):
 
 def test_a_late_turn_renders_no_more_than_an_early_one(monkeypatch):
     chat, sizes = Chat([add], chatty.tokenizer()), []
-    for turn in range(100):
-        chat.then(result(chat.turn(call("add", a=turn, b=1)), str(turn)))
     render = chat.tokenizer.apply_chat_template
     monkeypatch.setattr(
         chat.tokenizer,
         "apply_chat_template",
         lambda messages, **kwargs: sizes.append(len(messages)) or render(messages, **kwargs),
     )
+    for turn in range(100):
+        chat.then(result(chat.turn(call("add", a=turn, b=1)), str(turn)))
+    sizes.clear()
     assert chat.then(result(chat.turn(call("add", a=0, b=0)), "0"))
     assert max(sizes) == 3
 

@@ -222,6 +222,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 def test_no_json_is_a_server_error(turns):
     @settings(max_examples=100)
     @given(

@@ -74,6 +74,7 @@ async def misbehave(sample):
     "fault",
     ["waits", "resists", "blocks in a task", "blocks in steps", "crashes", "crashes in a callback", "exits"],
 )
+@pytest.mark.slow
 def test_an_async_fault_costs_that_sample_alone(fault):
     with Scorer(misbehave, processes=1, timeout=1) as scorer:
         scored = score(scorer, "", "", fault, "", "")
@@ -82,6 +83,7 @@ def test_an_async_fault_costs_that_sample_alone(fault):
     assert (scored.timeouts, scored.crashes) == (not crashes, crashes)
 
 
+@pytest.mark.slow
 def test_an_async_judge_over_http():
     async def ask(sample):
         import aiohttp

@@ -56,6 +56,7 @@ def test_printing_reading_forking_and_alarms_harm_nothing(capfd):
 
 
 @linux
+@pytest.mark.slow
 def test_a_slow_leak_costs_nothing_and_a_fast_one_its_sample():
     kept = []
 
@@ -145,6 +146,7 @@ def test_the_processes_end_with_the_driver_and_not_with_its_fork(end):
     wait_until(lambda: not any(map(alive, pids)))
 
 
+@pytest.mark.slow
 def test_loading_has_its_own_deadline(module):
     slow = module(
         f"import os, time\ntime.sleep(1.5 * (os.getpid() != {os.getpid()}))\ndef one(_): return 1"

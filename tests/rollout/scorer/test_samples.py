@@ -40,6 +40,7 @@ def test_a_sample_is_plain_values_and_its_own_copy():
     assert shared["tests"] == [1]
 
 
+@pytest.mark.slow
 def test_numbers_of_every_kind_are_rewards_and_nothing_else_is():
     good = ["True", "2", "__import__('numpy').bool_(1)", "__import__('torch').tensor(0.5)"]
     bad = ["None", "'1'", "float('nan')", "[1.0]", "{'a': 1}", "{'reward': 1, 'a': 'b'}", "10**400"]
@@ -82,6 +83,7 @@ def test_an_exception_fails_its_group_with_the_users_traceback(tmp_path):
         ("os.killpg(0, signal.SIGKILL)", "crashes", "signal 9"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_costs_that_sample_alone(fault, counted, said):
     with (
         Scorer(evaluate, processes=1, timeout=1, on_timeout=-1) as lenient,
@@ -115,6 +117,7 @@ def test_samples_behind_a_hung_one_go_elsewhere_and_each_runs_once(tmp_path):
     assert len(log.read_text()) == 301
 
 
+@pytest.mark.slow
 def test_samples_of_mixed_speeds_each_run_once(tmp_path):
     def note(sample):
         with (tmp_path / "log").open("a") as file:
@@ -141,6 +144,7 @@ def test_lower_ranks_go_first_and_cancelled_groups_never(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["plain", "async", "blocking"])
+@pytest.mark.slow
 def test_a_cancelled_sample_that_hangs_gives_way(tmp_path, kind):
     async def wait(sample):
         if kind == "blocking" or not sample["x"][1]:
@@ -185,6 +189,7 @@ def test_a_bad_option_is_refused(option):
         Scorer(len, **option)
 
 
+@pytest.mark.slow
 def test_math_verify():
     math_verify = pytest.importorskip("math_verify")
     parse, verify = math_verify.parse, math_verify.verify
