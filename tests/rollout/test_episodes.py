@@ -175,6 +175,17 @@ def test_an_agent_that_hangs_costs_its_own_episode(engine, how, caplog):
     assert len(first["response_ids"][1]) == 3 and "episode g1-0 has spent its 4 s" in caplog.text
 
 
+def test_the_error_of_an_agent_that_hangs_in_its_cleanup_is_logged(caplog):
+    async def agent(episode, row):
+        try:
+            raise KeyError("sandbox")
+        finally:
+            await asyncio.sleep(1000)
+
+    assert run(agent, Simulated(lambda *_: 3), seconds=100)["finish_reason"] == ["time"]
+    wait_until(lambda: "episode g0-0 was then handling KeyError: 'sandbox'" in caplog.text)
+
+
 def test_waiting_for_an_engine_spends_no_time_and_a_tool_holds_no_place():
     engine = Simulated(lambda *_: 100, costs=Costs(step=1, sequence=0, token=0, prefill=0), max_sequences=1)
     with tr.Rollout([engine], agent=turns(2, wait=100), limits=tr.Limits(seconds=250)) as rollout:

@@ -1,6 +1,6 @@
 """Runs the user's agent for each sample of a call, within its limits.
 
-The agent runs on the user's loop, or if it is a plain function on a thread. `_Run` is its counterpart on the
+The agent runs on the user's loop, or if it is a in_thread function on a thread. `_Run` is its counterpart on the
 engines' loop, where the transcript is kept and each turn meets the scheduler.
 """
 
@@ -8,19 +8,24 @@ import asyncio
 import inspect
 import logging
 import math
+import threading
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
+from tailrace._checks import describe
+from tailrace._prompt_rows import Cell, Row
 from tailrace.errors import InputError, LimitError
 from tailrace.rollout.assemble import Assembler, Returned, Samples
 from tailrace.rollout.chain import Chain, Completion, seed_of
+from tailrace.rollout.chat import ChatFormat, ChatMessage, Conversation
 from tailrace.rollout.core.records import Outcome, Turn
 from tailrace.rollout.core.scheduler import Scheduler
 from tailrace.rollout.coroutines import CLEANUP_SECONDS, Blocked, LoopLost
+from tailrace.rollout.endpoint import Chat, Endpoint
 from tailrace.rollout.engine import Sampling
-from tailrace.rollout.episode import Answer, Episode, Setting
+from tailrace.rollout.episode import Episode, OnTurn
 from tailrace.rollout.scores import UserCode
 from tailrace.rollout.threads import Mailbox, UserError
 from tailrace.rollout.transcript import Limits, OpenTurn, Transcript
@@ -28,7 +33,7 @@ from tailrace.rollout.virtual import Owner
 
 log = logging.getLogger("tailrace")
 
-Agent = Callable[[Episode, dict[str, Any]], Any]
+Agent = Callable[[Episode, Row], object]
 LARGEST_REWARD = 3e38  # rewards are stored in float32, where a larger one would be infinite
 # The seconds for which an async agent may block the shared loop, before the others start again on a new one.
 LONGEST_BLOCK = 10.0
@@ -40,7 +45,8 @@ class Agents:
 
     agent: Agent
     limits: Limits
-    setting: Setting
+    format: ChatFormat | None  # None without a tokenizer
+    endpoint: Endpoint
     places: asyncio.Semaphore  # for `limits.episodes`
 
 
@@ -70,9 +76,9 @@ async def run_episode(
             run, given = _Run(agents, host, assembler, samples, index), None
             try:
                 given = await host.user.coroutines.run(
-                    run.act(), owner, patience=min(seconds / 2, LONGEST_BLOCK), limit=seconds
+                    run.run_agent(), owner, patience=min(seconds / 2, LONGEST_BLOCK), limit=seconds
                 )
-            except LoopLost:  # its seeds are the same, so its turns will be too
+            except LoopLost:  # the episode starts again, and its seeds give it the same turns
                 continue
             except Blocked as error:
                 run.out_of_time(f"it blocks its event loop, in\n{error}")
@@ -85,13 +91,10 @@ async def run_episode(
 
 
 class _Run:
+    """One attempt at an episode, and its `Runner`."""
+
     def __init__(
-        self,
-        agents: Agents,
-        host: Host,
-        assembler: Assembler,
-        samples: Samples,
-        index: int,
+        self, agents: Agents, host: Host, assembler: Assembler, samples: Samples, index: int
     ) -> None:
         self._agents, self._host, self._assembler = agents, host, assembler
         self._samples, self._index = samples, index
@@ -102,31 +105,28 @@ class _Run:
             context=source.context,
             vocabulary=source.vocabulary,
         )
-        self.episode = Episode(
-            id=assembler.numbering.id(samples.group.number, index),
-            prompt_ids=prompt.tokens,
-            messages=partial(source.messages, prompt, assembler.tokenizer),
-            chat=partial(source.chat, prompt),
-            sampling=prompt.sampling or assembler.sampling,
-            setting=agents.setting,
-            turns=self,
-        )
+        name = assembler.numbering.id(samples.group.number, index)
+        sampling = prompt.sampling or assembler.sampling
+        self.episode = Episode(name, prompt.tokens, sampling, assembler.tokenizer, self)
         self.failure: str | None = None
-        self._open: dict[Answer, tuple[OpenTurn, Turn]] = {}
-        self._deferred: dict[Answer, tuple[tuple[int, ...], Sampling]] = {}  # until open turns have ended
-        self._ended = False
-        # The agent's own time, on its loop's clock: what is past, and since when it has had no turn open.
+        self._open: dict[OnTurn, tuple[OpenTurn, Turn]] = {}
+        self._deferred: dict[OnTurn, tuple[tuple[int, ...], Sampling]] = {}  # until open turns have ended
+        self._conversation: Conversation | None = None
+        self._credentials: tuple[str, str] | None = None
+        self._ended, self._in_thread, self._lock = False, False, threading.Lock()
+        # The agent's own time is that with no turn open, on its loop's clock: (the seconds so far, when this
+        # stretch began, or None during a turn). It is one tuple, since two threads use it.
         self._clock: Callable[[], float] = float
-        self._own: tuple[float, float | None] = (0.0, None)
+        self._own_time: tuple[float, float | None] = (0.0, None)
 
     # Called on the agent's side.
 
-    async def act(self) -> object:
+    async def run_agent(self) -> object:
         """Run the agent until it returns or its time is spent. Either way it gets to clean up."""
         self._clock = asyncio.get_running_loop().time
-        self._own = 0.0, self._clock()
+        self._own_time = 0.0, self._clock()
         limit = self._agents.limits.seconds
-        work, plain = self._call()
+        work = asyncio.create_task(self._call_agent())
         try:
             while not work.done():
                 if limit is not None and self._seconds() >= limit:
@@ -140,41 +140,63 @@ class _Run:
         finally:
             if not work.done():
                 self._host.mailbox.post(self.end)
-                if not plain():  # a thread cannot be cancelled, but its turns now raise
+                if not self._in_thread:  # a thread cannot be cancelled, but its turns now raise
                     work.cancel()
-                # One that has spent its time may well be stuck, and its group should not wait for it.
+                # An agent that has spent its time may well be stuck, and its group should not wait for it.
                 if self.transcript.spent != "time":
                     await asyncio.wait([work], timeout=CLEANUP_SECONDS)
                     work.cancel()
 
-    def _call(self) -> "tuple[asyncio.Task[object], Callable[[], bool]]":
-        """The agent's task, and whether it is in a thread just now."""
-        agent, in_thread = self._agents.agent, False
+    async def _call_agent(self) -> object:
+        """What the agent returns. An error is returned too, since SystemExit from a task would end the loop."""
+        agent, prompt = self._agents.agent, self._samples.group.prompt
 
         def call() -> object:
-            return agent(self.episode, self._assembler.source.row(self._samples.group.prompt))
+            return agent(self.episode, self._assembler.source.row(prompt))
 
-        async def work() -> object:
-            nonlocal in_thread
-            try:
-                in_thread = not (
-                    inspect.iscoroutinefunction(agent) or inspect.iscoroutinefunction(type(agent).__call__)
-                )
-                outcome = await asyncio.to_thread(call) if in_thread else call()
-                in_thread = False
-                return await outcome if isinstance(outcome, Awaitable) else outcome
-            except BaseException as error:
-                return UserError.of(error)
+        try:
+            self._in_thread = not any(map(inspect.iscoroutinefunction, (agent, type(agent).__call__)))
+            outcome = await asyncio.to_thread(call) if self._in_thread else call()
+            self._in_thread = False
+            return await outcome if isinstance(outcome, Awaitable) else outcome
+        except BaseException as error:
+            # An agent that hangs in `except` or `finally` might yet have recovered, so its error is only logged.
+            handling = isinstance(error, asyncio.CancelledError) and error.__context__
+            if handling and self.transcript.spent == "time":
+                log.warning("episode %s was then handling %s", self.episode.id, describe(handling))
+            return UserError.of(error)
 
-        return asyncio.create_task(work()), lambda: in_thread
+    def messages(self) -> list[ChatMessage]:
+        return self._assembler.source.messages(self._samples.group.prompt, self._assembler.tokenizer)
 
-    def submit(self, ids: tuple[int, ...], sampling: Sampling, answer: Answer) -> None:
+    def conversation(self) -> Conversation:
+        if self._agents.format is None:
+            raise InputError("chat needs a chat template: give the Rollout a `tokenizer`")
+        with self._lock:
+            if self._conversation is None:
+                prompt = self._assembler.source.chat(self._samples.group.prompt)
+                self._conversation = Conversation(self._agents.format, prompt, self.transcript.prompt)
+            return self._conversation
+
+    def credentials(self, chat: Chat) -> tuple[str, str]:
+        """The endpoint's URL, and a key whose requests go to `chat`."""
+        self.conversation()
+        with self._lock:
+            if self._credentials is None:
+                if self._ended:
+                    raise LimitError("ended")
+                self._credentials = self._agents.endpoint.open(chat)
+                if self._ended:  # just now: `end` takes no lock, since the engines' loop must not wait
+                    self._agents.endpoint.revoke(self._credentials[1])
+            return self._credentials
+
+    def submit(self, ids: tuple[int, ...], sampling: Sampling, on_turn: OnTurn) -> None:
         if self._ended:
             raise LimitError(self.transcript.spent or "ended")
-        self._host.mailbox.post(self._submit, ids, sampling, answer)
+        self._host.mailbox.post(self._submit, ids, sampling, on_turn)
 
-    def cancel(self, answer: Answer) -> None:
-        self._host.mailbox.post(self._drop, answer)
+    def cancel(self, on_turn: OnTurn) -> None:
+        self._host.mailbox.post(self._drop, on_turn)
 
     def fail(self, reason: str) -> None:
         self.failure = self.failure or reason
@@ -184,17 +206,18 @@ class _Run:
         log.warning("episode %s has spent its %g s: %s", self.episode.id, self._agents.limits.seconds, how)
 
     def _seconds(self) -> float:
-        past, since = self._own
+        past, since = self._own_time
         return past if since is None else past + self._clock() - since
 
     # Called on the engines' loop.
 
     def end(self) -> None:
         self._ended = True
-        self.episode._end()
-        for answer in [*self._deferred, *self._open]:
-            self._drop(answer)
-            answer(LimitError(self.transcript.spent or "ended"))
+        if self._credentials:
+            self._agents.endpoint.revoke(self._credentials[1])
+        for on_turn in [*self._deferred, *self._open]:
+            self._drop(on_turn)
+            on_turn(LimitError(self.transcript.spent or "ended"))
 
     def finish(self, given: object) -> Outcome:
         try:
@@ -210,72 +233,72 @@ class _Run:
         )
         return replace(outcome, seconds=self._seconds())
 
-    def _submit(self, ids: tuple[int, ...], sampling: Sampling, answer: Answer) -> None:
+    def _submit(self, ids: tuple[int, ...], sampling: Sampling, on_turn: OnTurn) -> None:
         group, assembler = self._samples.group, self._assembler
         try:
             if self._ended or group.verdict is not None:
                 raise LimitError(self.transcript.spent or "ended")
             if self.transcript.must_wait(sampling.max_new_tokens):
-                self._deferred[answer] = ids, sampling
+                self._deferred[on_turn] = ids, sampling
                 return
             if self._index == assembler.n:  # the baseline
                 sampling = replace(sampling, temperature=0.0)
             elif sampling is not self.episode.sampling and self._host.meaning(sampling) != assembler.logprobs:
                 raise InputError(f"under {sampling}, the engines' logprobs would not be {assembler.logprobs}")
-            opening = self.transcript.open(ids, sampling.max_new_tokens)
+            opened = self.transcript.open(ids, sampling.max_new_tokens)
         except Exception as error:
-            answer(error)
+            on_turn(error)
             return
         turn = Turn(
-            group, self._index, opening.budget, given=len(ids), engine=opening.engine, cached=opening.cached
+            group, self._index, opened.budget, given=len(ids), engine=opened.engine, cached=opened.cached
         )
         seed = assembler.numbering.seed_for(group.number, self._index)
         self._samples.completions[turn] = Completion(
             turn,
-            Chain(opening.ids),
-            seed_of(f"{seed} {opening.number}") if opening.number else seed,
+            Chain(opened.ids),
+            seed_of(f"{seed} {opened.number}") if opened.number else seed,
             sampling,
             assembler.tokenizer,
-            partial(self._finished, answer),
+            partial(self._finished, on_turn),
         )
-        if self.episode._opened:
+        if self._credentials:
             self._host.user.coroutines.use_real_time()
-        self._own = self._seconds(), None
-        self._open[answer] = opening, turn
+        self._own_time = self._seconds(), None
+        self._open[on_turn] = opened, turn
         self._host.scheduler.submit(turn)
         self._host.wake()
 
-    def _finished(self, answer: Answer, _: Turn) -> None:
-        if answer in self._open:
-            opening, turn = self._open[answer]
-            chain = self._forget(answer).chain
-            self.transcript.close(opening, chain, turn.moves)
-            answer(chain)
+    def _finished(self, on_turn: OnTurn, _: Turn) -> None:
+        if on_turn in self._open:
+            opened, turn = self._open[on_turn]
+            chain = self._pop_open(on_turn).chain
+            self.transcript.close(opened, chain, turn.moves)
+            on_turn(chain)
             self._resubmit()
 
-    def _drop(self, answer: Answer) -> None:
-        self._deferred.pop(answer, None)
-        if answer in self._open:
-            opening, turn = self._open[answer]
-            self._forget(answer)
-            self.transcript.close(opening, None)
+    def _drop(self, on_turn: OnTurn) -> None:
+        self._deferred.pop(on_turn, None)
+        if on_turn in self._open:
+            opened, turn = self._open[on_turn]
+            self._pop_open(on_turn)
+            self.transcript.close(opened, None)
             self._host.scheduler.drop(turn)
             self._host.wake()
             self._resubmit()
 
     def _resubmit(self) -> None:
         deferred, self._deferred = self._deferred, {}
-        for answer, (ids, sampling) in deferred.items():
-            self._submit(ids, sampling, answer)
+        for on_turn, (ids, sampling) in deferred.items():
+            self._submit(ids, sampling, on_turn)
 
-    def _forget(self, answer: Answer) -> Completion:
-        _, turn = self._open.pop(answer)
+    def _pop_open(self, on_turn: OnTurn) -> Completion:
+        _, turn = self._open.pop(on_turn)
         if not self._open:
-            self._own = self._seconds(), self._clock()
+            self._own_time = self._seconds(), self._clock()
         return self._samples.completions.pop(turn)
 
 
-def _columns(given: Any, earlier: Mapping[str, Any]) -> dict[str, object]:
+def _columns(given: object, earlier: Mapping[str, Cell]) -> dict[str, object]:
     """What an agent returned, over what it had put in `episode.columns`, as cells."""
     cells = dict(earlier)
     if given is not None:
@@ -291,7 +314,7 @@ def _columns(given: Any, earlier: Mapping[str, Any]) -> dict[str, object]:
     return {"reward": number, **cells}
 
 
-def _where(task: "asyncio.Task[object]") -> str:
+def _where(task: asyncio.Task[object]) -> str:
     """The lines at which a task's coroutines wait, the innermost last."""
     lines, step = [], getattr(task.get_coro(), "cr_await", None)
     while frame := getattr(step, "cr_frame", None):

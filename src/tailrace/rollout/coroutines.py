@@ -212,7 +212,8 @@ class _UserLoop(asyncio.SelectorEventLoop):
             blocked, overdue = time.monotonic() - since, job.owner.overdue or job.future.done()
             if blocked > (min(GRACE, job.patience) if overdue else job.patience):
                 post(self._engines, partial(self._leave_to, job))
-            if blocked > job.limit and (frame := sys._current_frames().get(self._thread.ident or 0)):
+            frames = sys._current_frames() if blocked > job.limit else {}  # noqa: SLF001 (it is documented)
+            if frame := frames.get(self._thread.ident or 0):
                 settle(job.future, error=Blocked("".join(traceback.format_stack(frame, 3)).rstrip()))
             if self.lost and job.future.done():
                 return

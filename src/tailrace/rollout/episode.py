@@ -1,24 +1,22 @@
 """`Episode`: what an agent holds. Its methods run on the agent's side, and hand each turn to the engines' loop."""
 
 import asyncio
-import threading
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
 
-from tailrace._prompt_rows import ChatPrompt
-from tailrace.errors import InputError, LimitError
+from tailrace._prompt_rows import Row
+from tailrace.errors import InputError
 from tailrace.rollout.chain import Chain, Tokenizer
-from tailrace.rollout.chat import ChatFormat, Conversation, TemplateError
+from tailrace.rollout.chat import ChatMessage, Conversation, TemplateError
 from tailrace.rollout.coroutines import wake
-from tailrace.rollout.endpoint import Endpoint, Query, Reply
+from tailrace.rollout.endpoint import Chat, Query, Reply
 from tailrace.rollout.engine import Sampling, checked_sampling
 
 T = TypeVar("T")
-Message = dict[str, Any]
-Answer = Callable[[Chain | Exception], None]
+OnTurn = Callable[[Chain | Exception], None]  # gets a finished turn or its error, and identifies that turn
 
 
 @dataclass(frozen=True)
@@ -38,21 +36,15 @@ class Turn:
         return self._tokenizer.decode(self.tokens, skip_special_tokens=True)
 
 
-class Turns(Protocol):
-    """The engines' side of an episode. Any thread may call it."""
+class Runner(Protocol):
+    """What an `Episode` needs of the rollout. Any thread may call it."""
 
-    def submit(self, ids: tuple[int, ...], sampling: Sampling, answer: Answer) -> None: ...
-    def cancel(self, answer: Answer) -> None: ...
+    def submit(self, ids: tuple[int, ...], sampling: Sampling, on_turn: OnTurn) -> None: ...
+    def cancel(self, on_turn: OnTurn) -> None: ...
     def fail(self, reason: str) -> None: ...
-
-
-@dataclass(frozen=True, kw_only=True)
-class Setting:
-    """What the episodes of one call share."""
-
-    tokenizer: Tokenizer | None
-    format: ChatFormat | None
-    endpoint: Endpoint
+    def messages(self) -> list[ChatMessage]: ...
+    def conversation(self) -> Conversation: ...
+    def credentials(self, chat: Chat) -> tuple[str, str]: ...
 
 
 class Episode:
@@ -68,47 +60,38 @@ class Episode:
     """
 
     def __init__(
-        self,
-        *,
-        id: str,
-        prompt_ids: Sequence[int],
-        messages: Callable[[], list[Message]],
-        chat: Callable[[], ChatPrompt | None],
-        sampling: Sampling,
-        setting: Setting,
-        turns: Turns,
+        self, id: str, prompt: Sequence[int], sampling: Sampling, tokenizer: Tokenizer | None, runner: Runner
     ) -> None:
-        self.id, self.prompt_ids, self.sampling = id, list(prompt_ids), sampling
-        self.columns: dict[str, Any] = {}
-        self._messages, self._setting, self._turns = messages, setting, turns
-        self._chat_prompt, self._prompt_ids = chat, tuple(prompt_ids)
-        self._conversation: Conversation | None = None
-        self._opened: tuple[str, str] | None = None
-        self._ended, self._lock = False, threading.Lock()
+        self.id, self.prompt_ids, self.sampling = id, list(prompt), sampling
+        self.columns: Row = {}
+        self._tokenizer, self._runner = tokenizer, runner
 
     @cached_property
-    def messages(self) -> list[Message]:
+    def messages(self) -> list[ChatMessage]:
         """The prompt as chat messages."""
-        return self._messages()
+        return self._runner.messages()
 
     @property
     def base_url(self) -> str:
         """For an OpenAI client. The endpoint starts when an episode first asks for this."""
-        return self._open()[0]
+        return self._runner.credentials(self._serve)[0]
 
     @property
     def api_key(self) -> str:
         """Opens this episode alone, and only while it runs."""
-        return self._open()[1]
+        return self._runner.credentials(self._serve)[1]
 
     def sample(self, token_ids: Sequence[int], sampling: Sampling | None = None) -> Any:
-        """A `Turn` that follows `token_ids`. If they continue an earlier turn's tokens, both share a row."""
-        return _run(self._sample(_as_tuple(token_ids), self._checked(sampling)))
+        """A `Turn` that follows `token_ids`. If they continue an earlier turn's tokens, both share a row.
+
+        So after `turn = await episode.sample(ids)`, go on with `[*ids, *turn.tokens, *observation_ids]`.
+        """
+        return _awaitable_or_result(self._sample(_as_tuple(token_ids), self._checked(sampling)))
 
     def chat(
         self,
-        messages: Sequence[Mapping[str, Any]],
-        tools: Sequence[Callable[..., Any] | Mapping[str, Any]] | None = None,
+        messages: Sequence[Mapping[str, object]],
+        tools: Sequence[Callable[..., object] | Mapping[str, object]] | None = None,
         sampling: Sampling | None = None,
     ) -> Any:
         """The assistant's next message, with `tool_calls` if it made any. `tools` are functions or JSON schemas.
@@ -116,47 +99,49 @@ class Episode:
         Without `tools`, the prompt's own are offered. The first reply begins with the prompt's prefill.
         """
 
-        async def message() -> Message:
+        async def message() -> ChatMessage:
             return (await self._chat(messages, tools, checked)).message
 
         checked = self._checked(sampling)
-        return _run(message())
+        return _awaitable_or_result(message())
 
     def _checked(self, sampling: Sampling | None) -> Sampling:
-        return checked_sampling(sampling, self.sampling, self._setting.tokenizer is not None)
+        return checked_sampling(sampling, self.sampling, self._tokenizer is not None)
 
     async def _sample(self, ids: tuple[int, ...], sampling: Sampling) -> Turn:
         turn = await self._awaited(ids, sampling) if _in_loop() else self._blocked(ids, sampling)
         if isinstance(turn, Exception):
             raise turn
         assert turn.finish_reason is not None
-        return Turn(turn.tokens.tolist(), turn.logprobs.tolist(), turn.finish_reason, self._setting.tokenizer)
+        return Turn(turn.tokens.tolist(), turn.logprobs.tolist(), turn.finish_reason, self._tokenizer)
 
     async def _awaited(self, ids: tuple[int, ...], sampling: Sampling) -> Chain | Exception:
         loop = asyncio.get_running_loop()
         future: asyncio.Future[Chain | Exception] = loop.create_future()
 
-        def answer(outcome: Chain | Exception) -> None:
+        def on_turn(outcome: Chain | Exception) -> None:
             wake(loop, lambda: None if future.done() else future.set_result(outcome))
 
-        self._turns.submit(ids, sampling, answer)
+        self._runner.submit(ids, sampling, on_turn)
         try:
             return await future
         except asyncio.CancelledError:
-            self._turns.cancel(answer)
+            self._runner.cancel(on_turn)
             raise
 
     def _blocked(self, ids: tuple[int, ...], sampling: Sampling) -> Chain | Exception:
-        answers: SimpleQueue[Chain | Exception] = SimpleQueue()
-        self._turns.submit(ids, sampling, answers.put)
-        return answers.get()
+        outcomes: SimpleQueue[Chain | Exception] = SimpleQueue()
+        self._runner.submit(ids, sampling, outcomes.put)
+        return outcomes.get()
 
-    async def _chat(self, messages: Any, tools: Any, sampling: Sampling) -> Reply:
-        conversation = self._converse()
+    async def _chat(
+        self, messages: Sequence[object], tools: Sequence[object] | None, sampling: Sampling
+    ) -> Reply:
+        conversation = self._runner.conversation()
         try:
             context = conversation.encode(messages, tools)
         except TemplateError as error:
-            self._turns.fail(str(error))  # a client may swallow the error, and the episode would be scored
+            self._runner.fail(str(error))  # a client may swallow the error, and the episode would be scored
             raise
         turn = await self._sample(context.ids, sampling)
         message = conversation.reply(context, turn.tokens, turn.finish_reason, stop=sampling.stop)
@@ -166,37 +151,12 @@ class Episode:
         """A client of the endpoint may shorten a turn, and has no other say in its sampling."""
         own, (messages, tools, max_tokens, stop) = self.sampling, query
         most = min(max_tokens or own.max_new_tokens, own.max_new_tokens)
-        if most == own.max_new_tokens and not stop:
-            return await self._chat(messages, tools, own)
-        return await self._chat(messages, tools, replace(own, max_new_tokens=most, stop=(*own.stop, *stop)))
-
-    def _converse(self) -> Conversation:
-        if self._setting.format is None:
-            raise InputError("chat needs a chat template: give the Rollout a `tokenizer`")
-        with self._lock:
-            self._conversation = self._conversation or Conversation(
-                self._setting.format, self._chat_prompt(), self._prompt_ids
-            )
-            return self._conversation
-
-    def _open(self) -> tuple[str, str]:
-        self._converse()
-        with self._lock:
-            if self._opened is None:
-                if self._ended:
-                    raise LimitError("ended")
-                self._opened = self._setting.endpoint.open(self._serve)
-                if self._ended:  # meanwhile: `_end` takes no lock, since the engines' loop calls it
-                    self._end()
-            return self._opened
-
-    def _end(self) -> None:
-        self._ended = True
-        if self._opened:
-            self._setting.endpoint.revoke(self._opened[1])
+        if most < own.max_new_tokens or stop:
+            own = replace(own, max_new_tokens=most, stop=(*own.stop, *stop))
+        return await self._chat(messages, tools, own)
 
 
-def _as_tuple(token_ids: Any) -> tuple[int, ...]:
+def _as_tuple(token_ids: object) -> tuple[int, ...]:
     ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
     if isinstance(ids, str | bytes) or not isinstance(ids, Sequence):
         raise InputError(f"sample takes a list of token ids, not {token_ids!r:.60}: for text, use chat")
@@ -210,7 +170,7 @@ def _in_loop() -> bool:
         return False
 
 
-def _run(work: Coroutine[Any, Any, T]) -> T | Coroutine[Any, Any, T]:
+def _awaitable_or_result(work: Coroutine[object, None, T]) -> T | Coroutine[object, None, T]:
     """The coroutine itself for async code, and its result for plain code, in which it blocks and never yields."""
     if _in_loop():
         return work

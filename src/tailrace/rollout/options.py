@@ -15,7 +15,6 @@ from tailrace.rollout.chat import ChatFormat
 from tailrace.rollout.core.records import Prompt
 from tailrace.rollout.endpoint import Endpoint
 from tailrace.rollout.engine import Sampling, checked_sampling
-from tailrace.rollout.episode import Setting
 from tailrace.rollout.pool import Pool
 from tailrace.rollout.sources import Source
 from tailrace.rollout.transcript import Limits
@@ -42,8 +41,8 @@ def checked_agents(
     function("agent", agent, "a function of an episode and a row")
     limits = Limits() if limits is None else instance_of("limits", limits, Limits)
     chat = None if tokenizer is None else ChatFormat(tokenizer, tool_format)
-    setting = Setting(tokenizer=tokenizer, format=chat, endpoint=Endpoint(endpoint))
-    return Agents(agent=agent, limits=limits, setting=setting, places=asyncio.Semaphore(limits.episodes))
+    places = asyncio.Semaphore(limits.episodes)
+    return Agents(agent=agent, limits=limits, format=chat, endpoint=Endpoint(endpoint), places=places)
 
 
 def checked_samplings(

@@ -167,7 +167,7 @@ class Runtime:
         await asyncio.gather(*tasks, return_exceptions=True)
         await asyncio.gather(self.pool.close(), self.user.close())
         if self._agents:
-            self._agents.setting.endpoint.close()
+            self._agents.endpoint.close()
 
     async def _choose(self, session: Session, selection: Selection, until: int) -> None:
         if not session.batching.ended and (
