@@ -336,6 +336,7 @@ def test_the_server_starts_only_when_an_episode_asks():
             run(lambda episode, row: episode.base_url, Model("Five."), endpoint=address)
 
 
+@pytest.mark.slow
 def test_two_thousand_episodes_wait_at_once_and_each_gets_its_own_turn():
     everyone = asyncio.Barrier(2000)
 

@@ -151,6 +151,7 @@ def test_turns_that_run_side_by_side_share_the_token_limit():
 
 
 @pytest.mark.parametrize("how", ["awaits", "blocks", "blocks in a thread", "plain"])
+@pytest.mark.slow
 def test_an_agent_that_hangs_costs_its_own_episode(engine, how, caplog):
     gate = threading.Event()
 
@@ -324,6 +325,7 @@ def test_a_deadline_names_the_episodes_that_are_in_their_agent():
         wait_until(lambda: "['s0-0']" in str(pytest.raises(tr.DeadlineError, stream.__next__).value))  # noqa: RUF061
 
 
+@pytest.mark.slow
 def test_a_trainers_logprobs_of_a_chat_match_the_engines(tiny_model):
     async def agent(episode, row):
         messages = list(episode.messages)

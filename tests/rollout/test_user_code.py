@@ -77,6 +77,7 @@ def test_a_deadline_says_that_it_waited_for_the_score(gate):
             next(stream)
 
 
+@pytest.mark.slow
 def test_stuck_code_lets_the_program_exit():
     program = """
 import asyncio, threading, tailrace as tr
@@ -318,6 +319,7 @@ def test_a_forked_child_gets_an_error_and_spares_the_parent():
         assert child.exitcode == 0 and len(rollout.generate([[1]])) == 1
 
 
+@pytest.mark.slow
 def test_a_rollout_that_is_left_open_closes_its_engines_at_exit():
     program = """
 import asyncio, tailrace as tr

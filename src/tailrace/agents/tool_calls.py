@@ -39,10 +39,7 @@ def tools(functions: Sequence[Tool]) -> Callable[["Episode", Row], Awaitable[Row
     offered = list(functions)
 
     async def agent(episode: "Episode", row: Row) -> Row:
-        messages, columns = (
-            list(episode.messages),
-            episode.columns,
-        )  # the columns are kept even if a tool hangs
+        messages, columns = list(episode.messages), episode.columns  # its columns are kept if a tool hangs
         columns.update(final_answer="", tool_calls=0, bad_calls=0)
         with contextlib.suppress(LimitError):  # the episode is then scored as it stands, with these columns
             while calls := (reply := await episode.chat(messages, tools=offered)).get("tool_calls"):

@@ -62,12 +62,7 @@ class Host(Protocol):
 
 
 async def run_episode(
-    agents: Agents,
-    host: Host,
-    assembler: Assembler,
-    owner: Owner,
-    samples: Samples,
-    index: int,
+    agents: Agents, host: Host, assembler: Assembler, owner: Owner, samples: Samples, index: int
 ) -> Outcome:
     """Fill in one of a group's episodes. Raises `UserError` if it fails."""
     seconds = agents.limits.seconds or math.inf
