@@ -89,11 +89,7 @@ def test_branches_train_a_shared_turn_once_and_an_episode_counts_once():
         batch["prompt_ids"].lengths.tolist() == [1, 5, 1, 1] and batch["response_mask"].values.sum() == 5 * 3
     )
     assert batch["reward"].tolist() == [1, 1, 1, 0] and batch["note"] == ["branched"] * 3 + [None]
-    assert (rollout.metrics["reward/mean"], rollout.metrics["turns/mean"], rollout.metrics["tokens"]) == (
-        0.5,
-        2.5,
-        15,
-    )
+    assert [rollout.metrics[name] for name in ("reward/mean", "turns/mean", "tokens")] == [0.5, 2.5, 15]
 
 
 @pytest.mark.parametrize(
