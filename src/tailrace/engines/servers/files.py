@@ -4,17 +4,16 @@ import asyncio
 import errno
 import logging
 import os
-import resource
 import socket
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar
 from weakref import WeakSet
 
+from tailrace._files import raise_open_file_limit
+
 log = logging.getLogger("tailrace")
 
-OPEN_FILES = 65_536  # the usual soft limit is 1,024
 SPARE = 1 / 8  # of the limit, for the files that the program opens later
 CONTROL = 2  # connections to each server beside its streams, for health checks and aborts
 EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
@@ -35,7 +34,7 @@ class Share:
         """The pool has at least `servers`, though some may be down."""
         self._servers, self._streams = servers, 0
         self._queue, self._freed = asyncio.Lock(), asyncio.Event()
-        self._limit = _raise_limit()
+        self._limit = raise_open_file_limit()
         if not Share._shares:
             Share._warned, Share._other_files = False, 0
             with suppress(OSError):
@@ -83,13 +82,3 @@ def shortage(error: OSError, *, reachable: bool) -> str:
         except OSError as own:
             code = own.errno
     return f"the driver cannot open a socket ({os.strerror(code)})" if code and code in EXHAUSTED else ""
-
-
-def _raise_limit() -> int:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < OPEN_FILES:
-        with suppress(ValueError, OSError):
-            most = OPEN_FILES if hard < 0 else min(hard, OPEN_FILES)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
-            soft = most
-    return sys.maxsize if soft < 0 else soft

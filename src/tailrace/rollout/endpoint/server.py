@@ -3,13 +3,13 @@
 import asyncio
 import ipaddress
 import re
-import resource
 import secrets
 import socket
 import threading
 from contextlib import suppress
 from typing import NamedTuple
 
+from tailrace._files import raise_open_file_limit
 from tailrace.errors import InputError, RolloutError
 from tailrace.rollout.endpoint.turns import Chat, ServedEpisode
 from tailrace.rollout.threads import post
@@ -94,7 +94,7 @@ class _Server:
     """Listens at once. Connections wait in the backlog while the thread imports aiohttp."""
 
     def __init__(self, address: Address, episodes: dict[str, ServedEpisode]) -> None:
-        _raise_file_limit()
+        raise_open_file_limit()  # an episode holds both ends of a connection
         self._listener, self._episodes = address.listen(), episodes
         self.url = address._replace(port=self._listener.getsockname()[1]).url()
         self.loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
@@ -111,12 +111,3 @@ class _Server:
             from tailrace.rollout.endpoint.routes import serve
 
             runner.run(serve(self._listener, _BACKLOG, self._episodes, self._closing))
-
-
-def _raise_file_limit() -> None:
-    """An episode holds both ends of a connection, so 512 of them would pass the usual soft limit of 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
