@@ -22,10 +22,10 @@ class Mixture:
             raise InputError(f"mix takes a dict of one or more names and their prompts, not {sources!r:.60}")
         for name, rows in sources.items():
             instance_of("a source's name", name, str, "text")
-            if isinstance(rows, str | bytes | Mapping | Mixture) or not (
-                isinstance(rows, Sequence)
-                or hasattr(rows, "column_names")  # the latter is a `datasets.Dataset`
-            ):
+            listed = isinstance(rows, Sequence) or hasattr(
+                rows, "column_names"
+            )  # as a `datasets.Dataset` has
+            if not listed or isinstance(rows, str | bytes | Mapping):
                 raise InputError(
                     f"source {name!r} must come from read_prompts or be a list of rows, not a {type(rows).__name__}"
                 )
@@ -39,6 +39,8 @@ class Mixture:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Row:
+        if isinstance(index, slice):
+            raise InputError("a mixture cannot be sliced: slice its sources before mixing them")
         name, row = self.locate(range(len(self))[index])
         return with_source(name, self.sources[name][row])
 
@@ -48,6 +50,11 @@ class Mixture:
     def __repr__(self) -> str:
         return f"Mixture(rows={len(self)}, weights={self.weights})"
 
+    def span(self, name: str) -> range:
+        """The indices of a source's rows."""
+        place = self._names.index(name)
+        return range(self._starts[place], self._starts[place + 1])
+
     def locate(self, index: int) -> tuple[str, int]:
         """The source of the row at `index`, and the row's index in that source."""
         place = bisect_right(self._starts, index) - 1
@@ -55,7 +62,7 @@ class Mixture:
 
 
 def with_source(name: str, row: object) -> Row:
-    """A row with its `source`. A column of its own by that name, which many data sets have, moves aside."""
+    """A row with its `source`. A data set's own column of that name becomes `prompt_source`."""
     cells = dict(row) if isinstance(row, Mapping) else {"prompt_ids": row}
     if "source" in cells:
         aside = "prompt_source"

@@ -178,6 +178,48 @@ def test_a_solved_prompt_rests_and_comes_back_even_if_keep_drops_it(keep):
     assert rows == (odd * 5 if keep else every + odd + odd + every + odd)
 
 
+@pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.parametrize("restart_in", [None, 0, 1, 2])
+def test_a_stream_for_each_epoch_rests_prompts_as_one_stream_does(mixed, restart_in):
+    prompts = tr.Prompts.mix({"a": PROMPTS[:4], "b": PROMPTS[4:]}) if mixed else PROMPTS
+    options = {"groups": 2, "shuffle": False, "score": even_rows_are_solved}
+    curriculum, epochs = tr.Curriculum(rest=2), []
+    with rollout() as each:
+        for epoch in range(5):
+            stream = each.stream(prompts, curriculum=curriculum, **options)
+            rows = rows_of([next(stream)])
+            if epoch == restart_in:
+                each.load_state_dict(json.loads(json.dumps(each.state_dict())))
+                stream = each.stream(prompts, curriculum=(curriculum := tr.Curriculum(rest=2)), **options)
+            epochs.append(sorted(itertools.chain(*rows, *rows_of(stream))))
+    every, odd = list(range(8)), [1, 3, 5, 7]
+    assert epochs == [every, odd, odd, every, odd]
+
+
+def test_a_subclass_need_not_call_init_and_is_warned_if_it_saves_nothing(caplog):
+    class Levels(tr.Curriculum):
+        def __init__(self):
+            self.level = 0
+
+        def observe(self, group):
+            self.level += 1
+
+        def wants(self, row):
+            return row["row"] <= 2 * self.level + 1
+
+    with rollout() as each:
+        assert rows_of(each.stream(PROMPTS, groups=2, shuffle=False, curriculum=Levels()))[-1] == [6, 7]
+    assert "Levels has its own `observe` but no `state_dict`" in caplog.text
+
+
+def test_the_state_of_another_kind_of_curriculum_is_refused():
+    with rollout() as each:
+        next(each.stream(PROMPTS, groups=2, score=by_length, curriculum=Moody()))
+        each.load_state_dict(each.state_dict())
+        with pytest.raises(tr.FormatError, match="another kind of curriculum"):
+            each.stream(PROMPTS, groups=2, score=by_length, curriculum=tr.Curriculum())
+
+
 def test_a_stored_state_goes_on_as_it_did():
     stored = json.loads(STORED.read_text())
     prompts = tr.Prompts.mix({"a": PROMPTS[:5], "b": PROMPTS[5:]}, {"a": 0.4, "b": 0.6})
@@ -271,6 +313,16 @@ class NotJSON(Moody):
         return {1: 2}
 
 
+class NotDict(Moody):
+    def state_dict(self):
+        return [1]
+
+
+class Async(Plain):
+    async def wants(self, row):
+        return False
+
+
 @pytest.mark.parametrize(
     ("curriculum", "message"),
     [
@@ -280,6 +332,8 @@ class NotJSON(Moody):
         (Plain(False), "wanted none of the last 10,000"),
         (Plain(), "needs `state_dict`"),
         (NotJSON(), "plain JSON"),
+        (NotDict(), "must return a dict"),
+        (Async(), "not async"),
     ],
 )
 def test_a_bad_curriculum_is_named(curriculum, message):

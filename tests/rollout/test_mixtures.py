@@ -1,6 +1,6 @@
 import json
 import pickle
-from collections import Counter
+from collections import Counter, UserList
 from fractions import Fraction
 
 import pytest
@@ -34,7 +34,7 @@ def mixture(**weights):
 def test_the_order_is_that_of_the_draws_times_and_ends_with_the_last_source(sources, epochs):
     rows = {str(name): [[1]] * size for name, (size, _) in enumerate(sources)}
     mix = tr.Prompts.mix(rows, {str(name): weight for name, (_, weight) in enumerate(sources)})
-    order = Order(open_source(mix, context=None, vocabulary=None), None, epochs)
+    order = Order(open_source(mix, context=None, vocabulary=None), None, epochs, {})
     draws = sorted(
         ((2 * draw + 1) / Fraction(str(float(weight))), name, draw)
         for name, (_, weight) in enumerate(sources)
@@ -114,6 +114,23 @@ def test_a_state_refuses_other_weights_and_other_answers():
 def test_a_bad_row_is_named_with_its_source():
     with rollout() as each, pytest.raises(tr.InputError, match="source 'b': prompt 1 is empty"):
         each.generate(tr.Prompts.mix({"a": [[1]], "b": [[2], []]}))
+
+
+def test_an_unreadable_first_row_fails_only_its_own_group():
+    class Unreadable(UserList):
+        def __getitem__(self, row):
+            return self.data[row] if row else 1 / 0
+
+    with rollout(n=1) as each:
+        batch = next(each.stream(tr.Prompts.mix({"math": MATH, "code": Unreadable(CODE)}), groups=9))
+        assert len(batch) == 9 and ["ZeroDivisionError" in why for why in each.failures.values()] == [True]
+
+
+def test_a_slice_of_a_mixture_and_the_class_sampling_are_refused():
+    with pytest.raises(tr.InputError, match="slice its sources"):
+        mixture()[:2]
+    with pytest.raises(tr.InputError, match="must be a Sampling"):
+        rollout(sampling=tr.Sampling)
 
 
 def test_files_and_an_agents_messages_pass_through_a_mixture(tiny_model):

@@ -213,7 +213,10 @@ class Rollout(Control):
             at = self._resume or Position(
                 prompts="", shuffle=shuffle, first=first, settled=0, batches=0, counts={}
             )
-            order = Order(source, f"{self._seed} {at.first}" if shuffle else None, epochs)
+            earlier = at.selected.earlier_epochs if at.selected else {}
+            if (previous := self._accounts.stream) and previous.selection:
+                earlier = previous.selection.epochs_seen_by(curriculum)
+            order = Order(source, f"{self._seed} {at.first}" if shuffle else None, epochs, earlier)
             counts = range(at.first, sys.maxsize) if only is None else only
             numbering = replace(self._numbering("stream", counts), first_sample=first_sample)
             assembler = self._assembler(source, numbering, self._n - first_sample, baseline, samplings.shared)

@@ -8,10 +8,13 @@ Where `keep` may drop groups, it chooses spares too, and more whenever the await
 Without staleness, spares that were not needed are chosen afresh for the next batch.
 """
 
+import inspect
 import json
+import logging
 import math
 from collections import deque
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,7 +22,7 @@ import torch
 from tailrace._checks import describe, real_number, whole_number
 from tailrace._prompt_rows import Row
 from tailrace.batch import Batch
-from tailrace.errors import InputError, RolloutError
+from tailrace.errors import FormatError, InputError, RolloutError
 from tailrace.rollout.assemble import Assembler, Samples, beside
 from tailrace.rollout.core.batching import Batching, Delivery
 from tailrace.rollout.core.records import Prompt
@@ -27,6 +30,8 @@ from tailrace.rollout.order import Order
 from tailrace.rollout.scores import sample_rewards
 from tailrace.rollout.state import Selected
 from tailrace.rollout.virtual import Owner
+
+log = logging.getLogger("tailrace")
 
 SPARE = 0.5  # with `keep`, the extra prompts to choose, as a share of those that a batch has lately taken
 # An endless stream gives up once this many epochs, and at least this many prompts, were passed over in a row.
@@ -40,11 +45,18 @@ class Curriculum:
 
     For a rule of your own, override all four methods. The rows and groups that they get have two more columns:
     `prompt_index`, the prompt's index in the stream's prompts, and `epoch`, which each source counts for itself.
+    Epochs count on if the rollout's next stream is given the same curriculum.
     """
 
-    def __init__(self, *, rest: int = 4, solved: float = 1.0) -> None:
+    _rest, _solved = 4, 1.0  # for a subclass that does not call `__init__`
+
+    def __init__(self, *, rest: int = _rest, solved: float = _solved) -> None:
         self._rest, self._solved = whole_number("rest", rest, 1), real_number("solved", solved, -math.inf)
-        self._solved_in: dict[int, int] = {}  # the epoch, by the prompt's index
+
+    @cached_property
+    def _solved_in(self) -> dict[int, int]:
+        """The epoch in which each prompt was solved, by its index."""
+        return {}
 
     def observe(self, group: Batch) -> None:
         """Learn from one scored group. Groups come in issue order, and include those that `keep` has dropped."""
@@ -69,21 +81,38 @@ class Curriculum:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state_dict` gave. A resumed stream calls this."""
+        if state.keys() != {"prompts", "epochs"}:
+            raise FormatError(
+                f"the state was saved with another kind of curriculum: it has {list(state)!r:.80}"
+            )
         self._solved_in = dict(zip(state["prompts"], state["epochs"], strict=True))
 
 
 def check_curriculum(curriculum: object) -> None:
-    methods = (getattr(curriculum, name, None) for name in ("observe", "wants"))
+    methods = [getattr(curriculum, name, None) for name in ("observe", "wants")]
     if curriculum is not None and (isinstance(curriculum, type) or not all(map(callable, methods))):
         raise InputError(
             f"curriculum must be an object with `observe` and `wants`, as tr.Curriculum() is, not {curriculum!r:.60}"
         )
+    if any(map(inspect.iscoroutinefunction, methods)):
+        raise InputError("a curriculum's `observe` and `wants` must be plain functions, not async ones")
+    kind = type(curriculum)
+    if (
+        issubclass(kind, Curriculum)
+        and kind.observe != Curriculum.observe
+        and kind.state_dict == Curriculum.state_dict
+    ):
+        log.warning(
+            "%s has its own `observe` but no `state_dict`: a restart forgets what it adds", kind.__name__
+        )
 
 
 class Selection:
-    """A stream's groups as its curriculum chooses them. It runs on the call's reading thread.
+    """A stream's groups as its curriculum chooses them. It runs on the session's reader thread.
 
-    A call that a deadline or the user's error cuts short can be made again, and goes on where it stopped.
+    A *position* counts all prompts in the stream's order, and a group's *number* only those that were wanted:
+    if the curriculum passes over position 1, groups 0, 1 and 2 have the positions 0, 2 and 3.
+    A method that a deadline or the user's error cuts short can be called again, and goes on where it stopped.
     """
 
     def __init__(
@@ -104,16 +133,21 @@ class Selection:
         saved = saved or Selected(
             passed=batching.settled, chosen=[], next=batching.settled, usual=batching.size
         )
-        self._settled, self._passed, self._next = batching.settled, saved.passed, saved.next
+        self._settled = batching.settled  # as of the latest batch observed; the rest are as in `Selected`
+        self._passed, self._next = saved.passed, saved.next
         self._usual = saved.usual if filters else batching.size
         self._chosen = deque(saved.chosen)  # the positions of the groups from number `_settled` on
         self._prompts: dict[int, Prompt] = {}  # by position, so that none is tokenized twice
         self._observed = -1  # the number of the latest group that the curriculum has seen
-        self.first = self._state()
+        self.initial = self._state()
 
     @property
     def _exhausted(self) -> bool:
         return self._order.length is not None and self._next >= self._order.length
+
+    def epochs_seen_by(self, curriculum: object) -> dict[str, int]:
+        """The epochs from which the next stream counts on. From 0 again, a solved prompt would rest for ever."""
+        return self._order.epochs_begun(self._passed) if curriculum is self._curriculum else {}
 
     def ahead(self) -> int:
         """Up to which group number to choose, as the user asks for a batch."""
@@ -124,7 +158,7 @@ class Selection:
         return int(self._batching.chosen) + (math.ceil(self._usual) if self._filters else 1)
 
     def choose(self, until: int, owner: Owner) -> tuple[int, bool]:
-        """Returns how many groups have been chosen in all, and whether those are the last."""
+        """Ask `wants` until group number `until`. Returns the groups chosen in all, and whether they are the last."""
         patience, unwanted = max(UNWANTED_EPOCHS * len(self._assembler.source), UNWANTED_PROMPTS), 0
         while self._settled + len(self._chosen) < until and not (self._exhausted or owner.closed):
             prompt = self._prompt_at(self._next)
@@ -145,10 +179,9 @@ class Selection:
         for samples in groups:
             if (number := samples.group.number) > self._observed:
                 rows = self._assembler.batch([samples])
-                added = self._columns(self._chosen[number - self._settled])
-                columns = beside(
-                    {name: torch.full([len(rows)], cell) for name, cell in added.items()}, dict(rows.items())
-                )
+                cells = self._columns(self._chosen[number - self._settled])
+                added = {name: torch.full([len(rows)], cell) for name, cell in cells.items()}
+                columns = beside(added, dict(rows.items()))
                 self._curriculum.observe(Batch(columns, ids=rows.ids, info=rows.info))
                 self._observed = number
         if used := delivery.settled - self._settled:
@@ -159,14 +192,17 @@ class Selection:
             self._usual = (self._usual + used) / 2 if self._filters else self._usual
         if not self._chosen:
             self._passed = self._next
-        elif not self._batching.staleness:
+        elif not self._batching.staleness:  # the spares were chosen before this batch was observed
             self._next = self._passed
             self._chosen.clear()
             self._prompts.clear()
         return self._state()
 
     def _state(self) -> Selected:
-        own = self._curriculum.state_dict() if hasattr(self._curriculum, "load_state_dict") else None
+        saves = hasattr(self._curriculum, "state_dict") and hasattr(self._curriculum, "load_state_dict")
+        own = self._curriculum.state_dict() if saves else None
+        if saves and not isinstance(own, dict):
+            raise InputError(f"a curriculum's `state_dict` must return a dict, not {own!r:.60}")
         try:
             copied = json.loads(json.dumps(own, allow_nan=False))
             if copied != own:
@@ -179,6 +215,7 @@ class Selection:
             chosen=list(self._chosen),
             next=self._next,
             usual=self._usual,
+            earlier_epochs=self._order.earlier,
         )
 
     def _wants(self, prompt: Prompt) -> bool:
@@ -194,5 +231,5 @@ class Selection:
     def _prompt_at(self, position: int) -> Prompt:
         try:
             return self._read(self._order.at(position).row)
-        except Exception as error:  # which fails its group alone
+        except Exception as error:  # a bad row must fail only its own group
             return Prompt(-1, None, (), fault=describe(error))

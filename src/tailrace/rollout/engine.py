@@ -47,7 +47,7 @@ class Sampling:
             object.__setattr__(self, name, value)
 
 
-def checked_sampling(sampling: Sampling | None, default: Sampling, decodes: bool) -> Sampling:
+def checked_sampling(sampling: object, default: Sampling, decodes: bool) -> Sampling:
     if not isinstance(sampling, Sampling | None):
         raise InputError(f"sampling must be a Sampling, not {sampling!r:.80}")
     if sampling and sampling.stop and not decodes:

@@ -57,10 +57,10 @@ class MixedSource(Source):
         """None for each column of any source, so that a batch has the same columns whichever sources it holds."""
         columns: Row = {}
         for name, source in self._sources.items():
-            for row in range(min(len(source), 16)):
+            for row in range(min(len(source), 16)):  # the first good row stands for its source
                 try:
                     prompt = source.prompt(row)
-                except InputError:  # which that row's own group will report
+                except Exception:  # a bad row must fail only its own group
                     continue
                 if not prompt.skipped:
                     columns |= dict.fromkeys(with_source(name, prompt.cells))

@@ -50,7 +50,7 @@ def checked_samplings(
 ) -> Samplings:
     if sampling is None:
         return default
-    if callable(sampling):
+    if callable(sampling) and not isinstance(sampling, type):
         return Samplings(default.shared, sampling)
     return Samplings(checked_sampling(sampling, default.shared, tokenizer is not None))
 

@@ -76,7 +76,7 @@ class Session:
         self.reader = Worker(clock, self.owner)  # the thread for the prompts and the curriculum
         self.error: str | None = None  # why its prompts can no longer be read
         before = Delivery([], batching.asked, batching.settled, dict(batching.counts), {})
-        self.bookmark = Bookmark(before, reading, selection.first if selection else None)
+        self.bookmark = Bookmark(before, reading, selection.initial if selection else None)
         self._prompt, self._virtual = prompt, clock.virtual
         self._ready: deque[Ready] = deque()
         self._open: dict[Group, Samples] = {}

@@ -24,6 +24,7 @@ class Selected(msgspec.Struct, kw_only=True, frozen=True):
     chosen: list[Count]  # the later positions that it has wanted
     next: Count  # the first position that it has not been asked about
     usual: Annotated[float, msgspec.Meta(gt=0)]  # groups that a batch has lately taken, dropped ones included
+    earlier_epochs: dict[str, Count] = {}  # by source: those of the curriculum's earlier streams
 
 
 class Position(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True):
