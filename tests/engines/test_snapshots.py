@@ -137,3 +137,17 @@ def test_engines_wake_with_the_new_weights(pool):
         rollout.update_weights(tiny.model(5))
         rollout.update_weights(network := adapted(tiny.model(5)))
     assert assert_serves(rollout, network) == version + 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2), (1, 0)])
+def test_layers_that_are_neighbours_in_memory_are_packed_like_others(order, dtype):
+    from tailrace.engines.local.linear import packed
+
+    memory, rows = torch.randn(3, 8, 4, dtype=dtype), torch.randn(2, 4, dtype=dtype)
+    layers = [torch.nn.Linear(4, 8, bias=False) for _ in order]
+    for layer, place in zip(layers, order, strict=True):
+        layer.weight.data = memory[place]
+    expected, joined = torch.cat([layer(rows) for layer in layers], 1), packed(*layers)
+    memory.zero_()
+    torch.testing.assert_close(joined(rows), expected)
