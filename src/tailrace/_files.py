@@ -13,7 +13,7 @@ OPEN_FILES = 65_536  # the usual soft limit is 1,024, and each stream and each e
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file to write, which replaces `path` if the block ends without an error. A crash leaves one of the two whole."""
+    """A file to write, which replaces `path` if the block ends without an error. A crash leaves either whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # The temporary file is hidden and has another suffix, so that a reader of the folder skips it.
     temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")

@@ -22,7 +22,7 @@ SAMPLING = tr.Sampling(max_new_tokens=8, ignore_eos=True)
 def limit(monkeypatch):
     """A limit that leaves room for at most 40 sockets. The real one would bind the fakes too."""
     most = int((len(list(Path("/dev/fd").iterdir())) + 40) / (1 - files.SPARE))
-    monkeypatch.setattr(files, "_raise_limit", lambda: most)
+    monkeypatch.setattr(files, "raise_open_file_limit", lambda: most)
 
 
 @pytest.fixture

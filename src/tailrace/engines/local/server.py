@@ -56,6 +56,7 @@ def _start(start: messages.Start) -> tuple[Batcher, Specs]:
         costs=timings.costs,
         device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         flops_per_token=model.flops_per_token,
+        restart_seconds=1800,  # a large model may take far longer to load than the rollout's `patience`
     )
     return Batcher(runner, Drafter(start.drafts, timings.seconds)), specs
 
