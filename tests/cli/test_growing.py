@@ -44,7 +44,7 @@ def test_only_what_is_new_is_sampled(command, options):
         (["-n", 4, "--seed", 1], "settings: seed is 0 there and 1 here"),
         (["--score", "number", "--temperature", 0.5], "settings: temperature is 1.0 there and 0.5 here"),
         (["--stop", "x"], "settings: stop is unset there and ['x'] here"),
-        (["--system", "x"], "system is unset there and 'x' here"),
+        (["--system", "x"], "settings: system is unset there and 'x' here"),
         (["--limit", 4, "--no-chat"], "settings: prompts is"),
     ],
 )

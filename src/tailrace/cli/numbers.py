@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterable
 from fractions import Fraction
 from typing import NamedTuple
 
-MOST_DIGITS = (
-    1000  # in a number or by its exponent; a longer one counts as none, since 1e999999999 takes minutes
-)
+# In a number or by its exponent. A longer number counts as none, since computing 1e999999999 takes minutes.
+MOST_DIGITS = 1000
 SCALES = {"%": Fraction(1, 100), "percent": Fraction(1, 100)} | {
     word: Fraction(1000**power)
     for power, word in enumerate(("thousand", "million", "billion", "trillion"), 1)
@@ -32,19 +31,24 @@ _NUMBER = re.compile(
 _OPERAND = r"\s*+(?:\{\s*+(-?[\d.,]++)\s*+\}|(\d))"
 _EXPONENT = r"10 ?\^ ?(?:[{(]([-+]?\d++)[})]|([-+]?\d++))"
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+# Applied in this order. They turn `\$1{,}200` into `$1,200`, `-\frac{1}{2}` into `-1/2` and `3 \cdot 10^8` into `3e8`.
 _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"[\N{MINUS SIGN}\N{EN DASH}\N{FULLWIDTH HYPHEN-MINUS}]", "-"),
     (r"[⁰¹²³⁴-⁹⁻]++", lambda found: f"^{found[0].translate(_SUPERSCRIPTS)}"),
     (r"[¼-¾⅐-⅞]", lambda found: " " + re.sub(r"\D", "/", unicodedata.normalize("NFKC", found[0]))),
     (r"\{,\}|,\\!", ","),
+    (r"\b[Nn]egative (?=\d)", "-"),
+    (r"\\(?:text)?color\{\w++\}|\\(?:pounds|euro|textdegree|degree)(?![a-z])", " "),
+    (r"\s?\\over(?![a-z])\s?", "/"),
     (r"(?<=\d)(?:\\[,; ]|[\N{THIN SPACE}\N{NARROW NO-BREAK SPACE}])(?=\d{3}(?!\d))", ","),
     (r"\\(?:text[a-z]{0,3}|math[a-z]{2}|mbox|boldsymbol)\s*+\{([^{}]*+)\}", r" \1 "),
     (r"\\([$%])", r"\1"),
     (r"\\approx|≈", "="),
+    (r"([<>])=", r"\1"),  # so that `x >= 18` does not read as `x = 18`
     (r"\^\{?\\circ\}?|\\(?:left|right|displaystyle|q?quad)\b|\\[,;:! ()\[\]]|\*\*|__|[`~]", " "),
-    (r"(?<=[a-z])\s*+\^(?:[23]|\{[23]\})(?!\d)", ""),  # of a unit, as in cm^2
+    (r"(?<=[a-z])\s*+\^(?:[23]|-[123]|\{(?:[23]|-[123])\})(?!\d)", ""),  # of a unit, as in cm^2 or s^{-1}
     (rf"(-?)\\[cdt]?frac{_OPERAND}{_OPERAND}", r" \1\2\3/\4\5"),
-    (" --", " "),
+    (" --", " "),  # which the line above makes of -\frac{-1}{4}
     (rf"(?<=\d)\s*+(?:\\times|\\cdot|[\N{{MULTIPLICATION SIGN}}·x*])\s*+{_EXPONENT}", r"e\1\2"),
     (rf"(?<![\d.]){_EXPONENT}", r"1e\1\2"),
     (r"[^\S\n]++", " "),
@@ -53,14 +57,19 @@ _BOX = re.compile(r"\\(?:boxed|fbox)\s*+\{(?!\s*+\})")
 # What may stand between an announcement and its number, as in "The answer is: about $x = 3 * 6 = 18$".
 _CALCULATION = r"[-+*/x\N{MULTIPLICATION SIGN}÷\d.,()$ ]{1,80}+="
 _LEAD = rf"(?:[\s:*_\"']|{_CURRENCY}|about|approximately|(?:[a-z] ?)?=|{_CALCULATION}){{0,16}}+"
+_THE_ANSWER_IS = (
+    r"answer(?: to (?:the|this|your) [a-z]++)?+(?: is| (?:would|should|will|must) be|[\"']? ?[:=])"
+    r"|(?<=final )answer(?= ?\n)|答案[是为:\N{FULLWIDTH COLON}]"
+)
 _ANNOUNCEMENTS = [
     re.compile(rf"####(?! ?\d\d?[.):] ?[a-z]){_LEAD}", re.IGNORECASE),  # "#### 2. Add them" is a heading
-    re.compile(rf"answer(?: is| ?[:=])(?![\s:]{{0,9}}\n ?1[.)] ){_LEAD}", re.IGNORECASE),  # "1." opens a list
+    re.compile(rf"(?:{_THE_ANSWER_IS})(?![\s:]{{0,9}}\n ?1[.)] ){_LEAD}", re.IGNORECASE),  # "1." opens a list
 ]
-# A number next to one of these is only a part of an expression, as in `2\sqrt{3}`.
+# A number next to one of these is only a part of an expression, as in `2\sqrt{3}`, `3x`, `18 - x` or `18:30`.
 _PART_BEFORE = re.compile(r"(?:\^|√|\\sqrt|\\[cdt]?frac|\}(?=\{))[ {(]{0,2}$")
-_PART_AFTER = re.compile(r" ?(?:\^|√|π|\\sqrt|\\pi)|[abijnxyz]\b")
+_PART_AFTER = re.compile(r" ?(?:\^|√|π|\\sqrt|\\pi|\+ ?\d|[-+/] ?[bnxyz]\b)|[abeijnxyz]\b|:(?!00)\d")
 _OPERATOR = re.compile(r"[-+*/<>≤≥±^√π\\]")
+_NO_UNIT = re.compile(r"[\d+\\]|^!|^ [nxyz]\b")  # in what follows a number that should stand alone
 
 
 class Number(NamedTuple):
@@ -102,10 +111,13 @@ def final_number(text: str) -> Number | None:
 
 def only_number(text: str) -> Number | None:
     """The number that a text is, apart from units and an `x =` before it. `(1, 2)` and `x + 1` are none."""
-    text = _plain(text).rpartition("=")[2].lstrip(" \n$+").replace("- ", "-")
-    text = re.sub(r"(?<=\d) (?=\d{3}(?![\d/]))", ",", text)
+    named, _, text = _plain(text).rpartition("=")
+    if re.search(r"[,;] ?[a-z] ?$", named):  # the second of two unknowns, as in `x = 1, y = 2`
+        return None
+    text = text.lstrip(" \n$+").replace("- ", "-")
+    text = re.sub(r"(?<=\d) (?=\d{3}(?![\d/]))", ",", text)  # 1 000 000
     number = _NUMBER.search(text)
-    if not number or _OPERATOR.search(text, 0, number.start()) or re.search(r"[\d+\\]", text[number.end() :]):
+    if not number or _OPERATOR.search(text, 0, number.start()) or _NO_UNIT.search(text[number.end() :]):
         return None
     return _read(number)
 
@@ -121,6 +133,7 @@ def _plain(text: str) -> str:
 
 
 def _read(number: re.Match[str]) -> Number | None:
+    """The value of a match of `_NUMBER`. None if it is a part of an expression, too long, or divided by zero."""
     text, (start, end) = number.string, number.span()
     if _PART_BEFORE.search(text, max(start - 10, 0), start) or _PART_AFTER.match(text, end):
         return None

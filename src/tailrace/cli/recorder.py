@@ -14,7 +14,7 @@ import torch
 from tailrace.batch import Batch
 from tailrace.cli import terminal
 from tailrace.cli.scores import Score
-from tailrace.cli.settings import SCORE_COLUMNS, of_score
+from tailrace.cli.settings import SCORE_COLUMNS, score_settings
 from tailrace.errors import InputError
 from tailrace.rollout.chain import Tokenizer
 from tailrace.runs import RunReader, shards
@@ -28,7 +28,11 @@ Cells = dict[str, float]  # what the score gave one row; without "reward" until 
 
 
 class Recorder:
-    """The command's writer. The folder takes `settings` with its first change, so a mistyped `-n` can be taken back."""
+    """Scores batches and adds them to the folder.
+
+    `settings` are written with the first change to the samples. So after a mistyped `-n 400` that is interrupted
+    before any sample, `-n 4` is still allowed.
+    """
 
     def __init__(
         self,
@@ -68,12 +72,12 @@ class Recorder:
         rows = shards.as_stored(batch, self._tokenizer)
         cells: list[Cells] = [{} for _ in range(len(rows))]
         if has_score := bool(self._score and cells):
-            rows = self._make_room(rows)
+            rows = self._move_aside(rows)
         elif cells and "reward/mean" in metrics:  # an agent's
             self._count_rewards(metrics["reward/mean"], int(metrics["samples"]))
         try:
             if has_score and scoring:
-                metrics = metrics | self._score_rest(rows, cells)
+                metrics = metrics | self._score_missing(rows, cells)
         finally:
             rows = self._with_scores(rows, cells) if has_score else rows
             self.run.revise(self._current_settings())
@@ -84,7 +88,7 @@ class Recorder:
         if self._score is None or not self.run.batches:
             return
         held = self.run.settings
-        old_columns, is_same = held.get(SCORE_COLUMNS, []), of_score(held) == self._score.settings
+        old_columns, is_same = held.get(SCORE_COLUMNS, []), score_settings(held) == self._score.settings
         if is_same:
             self._columns = list(old_columns)
             if not any(shard["reward"].null_count for shard in RunReader(self.run.path).shards(["reward"])):
@@ -94,8 +98,8 @@ class Recorder:
             old = [name for name in old_columns if name in shard]
             kept = shard.select(*old if is_same else ())
             cells = [{name: float(cell) for name, cell in row.items() if cell is not None} for row in kept]
-            rows = self._make_room(shard.drop(*old))
-            self._score_rest(rows, cells)
+            rows = self._move_aside(shard.drop(*old))
+            self._score_missing(rows, cells)
             status.update(f"scoring the stored samples: {self._totals['rewarded']:,} so far")
             return self._with_scores(rows, cells)
 
@@ -110,7 +114,7 @@ class Recorder:
     def _current_settings(self) -> Settings:
         return self._settings | ({SCORE_COLUMNS: self._columns} if self._score else {})
 
-    def _make_room(self, rows: Batch) -> Batch:
+    def _move_aside(self, rows: Batch) -> Batch:
         """Rename the columns whose names the score needs."""
         for name in self._columns:
             if name in rows:
@@ -122,7 +126,7 @@ class Recorder:
                 rows = rows.with_columns({moved: rows[name]}).drop(name)
         return rows
 
-    def _score_rest(self, rows: Batch, cells: list[Cells]) -> dict[str, float]:
+    def _score_missing(self, rows: Batch, cells: list[Cells]) -> dict[str, float]:
         """Fill in the cells of the samples without a reward, and return metrics. An episode's last row is scored."""
         assert self._score is not None
         samples: dict[tuple[int, int], list[int]] = {}

@@ -39,7 +39,9 @@ from tailrace.runs import RunReader
 from tailrace.runs.layout import Settings
 from tailrace.runs.revisable import RevisableRun
 
-AHEAD = 31  # shards in flight behind the oldest, which together fill the engines 8 times over
+# The shards that may be sampled while the oldest waits for a long response. The weights never change, so it costs no
+# staleness. With `sampling.SHARDS` at 4, these 32 hold 8 times what the engines can run at once.
+AHEAD = 31
 # The options that count something, and so are at least 1.
 COUNTS = (
     *("n", "engines", "ranks", "micro_batch_tokens", "limit", "max_new_tokens", "max_prompt_tokens"),
@@ -202,7 +204,7 @@ def rollout(
 
 
 def _check_options(given: Settings) -> None:
-    """Those that are not None. `Sampling` checks its own."""
+    """`given` has the options that are not None. `Sampling` checks its own."""
     for name in COUNTS:
         whole_number(terminal.flag(name), given.get(name, 1), 1)
     for name in ("patience", "max_tool_seconds", "score_timeout"):

@@ -24,7 +24,7 @@ from tailrace.runs import RunReader
 log = logging.getLogger("tailrace")
 
 CHECKED = 2000  # prompts before any engine starts; a bad one further on fails its own group
-SHARDS = 4  # to fill the engines once
+SHARDS = 4  # a shard holds a quarter of the samples that the engines can run at once
 
 
 class Missing(NamedTuple):

@@ -10,11 +10,9 @@ from tailrace.runs.journal import plain_json
 from tailrace.runs.layout import Settings, differences
 from tailrace.runs.revisable import RevisableRun
 
-# Options that are settings only when given, so that a folder from before they existed still has the same.
-OPTIONAL = (
-    *("system", "prompt_format", "prefill", "template_kwargs"),
-    *("max_turns", "max_episode_tokens", "max_tool_seconds", "limit_reward", "tool_format"),
-)
+# These options are settings only when given, so that a folder from before they existed still has the same settings.
+PROMPT_OPTIONS = ("system", "prompt_format", "prefill", "template_kwargs")
+AGENT_OPTIONS = ("max_turns", "max_episode_tokens", "max_tool_seconds", "limit_reward", "tool_format")
 SCORE_SETTINGS = ("score", "answer_column", "score_timeout", "score_code")
 SCORE_COLUMNS = "score_columns"  # the setting that lists the samples' columns which the score wrote
 _HINTS = {
@@ -32,11 +30,11 @@ def settings_of(prompts: Prompts, sampling: Sampling, options: Settings) -> Sett
     settings |= {name: value for name, value in asdict(sampling).items() if name != "stop" or value}
     if "agent" in options:
         settings["agent"] = os.path.normpath(options["agent"])
-    settings |= {name: options[name] for name in OPTIONAL if name in options}
+    settings |= {name: options[name] for name in (*PROMPT_OPTIONS, *AGENT_OPTIONS) if name in options}
     return dict(plain_json("settings", settings))
 
 
-def of_score(settings: Settings) -> Settings:
+def score_settings(settings: Settings) -> Settings:
     return {name: settings[name] for name in SCORE_SETTINGS if name in settings}
 
 
@@ -56,6 +54,8 @@ def check_continues(run: RevisableRun, wanted: Settings, all_prompts: Prompts) -
     ):
         allowed.add("prompts")
     refused = {name: words for name, words in differences(held, wanted).items() if name not in allowed}
+    if refused.keys() & {"model", *PROMPT_OPTIONS}:  # the cause of another fingerprint, in plainer words
+        refused.pop("prompts", None)
     if run.batches and refused:
         causes = (f"{words} ({_HINTS[name]})" if name in _HINTS else words for name, words in refused.items())
         raise InputError(f"{run.path} holds a run with other settings: {'; '.join(causes)}")

@@ -18,7 +18,7 @@ from tailrace.runs.layout import Json
 from tailrace.runs.reader import cells_of
 from tailrace.runs.work import total_work
 
-PLANNED = 16_384  # the first rows stand for a trainer's batch
+PLANNED = 16_384  # the table of ranks places this many of the first rows, as if they were a trainer's batch
 Summary = dict[str, Json]
 
 
@@ -40,7 +40,8 @@ def summarize(
     run: RunReader, prompt_columns: Collection[str], *, ranks: int, micro_batch_tokens: int
 ) -> Summary:
     rows = _read(run, prompt_columns)
-    last = np.flatnonzero(np.diff(rows.group, append=-1) | np.diff(rows.sample, append=-1))  # of each sample
+    # Each sample's last row is one after which the group or the sample's number changes.
+    last = np.flatnonzero(np.diff(rows.group, append=-1) | np.diff(rows.sample, append=-1))
     first = np.append(0, last[:-1] + 1)
     lengths, reasons = np.add.reduceat(rows.written, first), Counter(rows.finish_reason[last])
     percentiles = np.percentile(lengths, [50, 90, 99, 100], method="inverted_cdf").tolist()

@@ -17,9 +17,14 @@ LOG_SECONDS = 10  # between lines of progress, where standard error is no termin
 Progress = Mapping[str, Any]  # as `Rollout.progress` gives it
 
 
+def printable(text: str) -> str:
+    """The text with control characters spelled out, so that the terminal obeys none."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def plain(text: str) -> str:
-    """The text on one line, with control characters spelled out so that the terminal obeys none."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in " ".join(text.split()))
+    """Printable, and on one line."""
+    return printable(" ".join(text.split()))
 
 
 def console(*, stderr: bool = False) -> Console:

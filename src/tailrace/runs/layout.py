@@ -26,7 +26,7 @@ def shard_name(number: int) -> str:
     return f"{number:06d}.parquet"
 
 
-def samples_of(folder: Path) -> Path:
+def shards_folder(folder: Path) -> Path:
     """Where the shards are, also in the middle of `swap_samples`."""
     return folder / (NEXT_SAMPLES if _is_swapping(folder) else SAMPLES)
 
@@ -56,8 +56,8 @@ def _is_swapping(folder: Path) -> bool:
 def open_shard(folder: Path, number: int) -> BinaryIO:
     for _ in range(2):  # `swap_samples` has two renames, and either may come between the look and the opening
         with suppress(FileNotFoundError):
-            return (samples_of(folder) / shard_name(number)).open("rb")
-    return (samples_of(folder) / shard_name(number)).open("rb")
+            return (shards_folder(folder) / shard_name(number)).open("rb")
+    return (shards_folder(folder) / shard_name(number)).open("rb")
 
 
 def read_settings(folder: Path) -> Settings:

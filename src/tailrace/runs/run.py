@@ -156,7 +156,7 @@ class Run:
                 check_shard(self.path, entry)
             self._advance(entry, size)
             known.add(layout.shard_name(entry.number))
-        found = {path.name for path in layout.samples_of(self._folder).glob("[!._]*.parquet")}
+        found = {path.name for path in layout.shards_folder(self._folder).glob("[!._]*.parquet")}
         if strays := sorted(found - known):
             raise FormatError(
                 f"{self.path} is damaged: the journal has no entry for {layout.SAMPLES}/{strays[0]}"

@@ -84,7 +84,8 @@ def _charts(runs: Sequence[Run]) -> Iterator[Chart | None]:
         own = overview.own_metrics(run.results)[: overview.MAX_OWN_METRICS]
         measures = {name: Measure(run.results.history.curve(name), from_zero=False) for name in own}
         main = overview.measures(run.results)
-        for title, measure in (main | measures | main).items():  # ours come first, and keep their titles
+        # The report's measures come first, and a user's metric with the same title does not replace one.
+        for title, measure in (main | measures | main).items():
             by_title.setdefault(title, {})[run.name] = measure
     colors = {run.name: run.color for run in runs}
     unit = "step" if any(run.results.unit == "step" for run in drawn) else "batch"

@@ -19,7 +19,7 @@ from tailrace.runs.report.text import cut
 
 MAX_GROUPS = 1500
 MAX_TEXT = 5_000_000  # characters in all of them
-MARKUP = 300  # characters around each sample
+MARKUP = 300  # characters of HTML around each sample
 MAX_SAMPLES = 8  # of a group
 MAX_CHARACTERS = 2000  # of a message or a response
 MAX_MESSAGES = 8  # of a prompt
@@ -28,7 +28,16 @@ PREVIEW = 160  # characters
 LONGEST = 4  # groups that are shown for their length alone
 # A rollout's columns, which a group does not list among its fields.
 PER_TOKEN = {"prompt_ids", "response_ids", "baseline_ids", "logprobs", "response_mask", "versions"}
-OURS = {"id", "group", "sample", "response", "finish_reason", "response_tokens", "reward", "segments"}
+ROLLOUT_COLUMNS = {
+    "id",
+    "group",
+    "sample",
+    "response",
+    "finish_reason",
+    "response_tokens",
+    "reward",
+    "segments",
+}
 
 
 class Sample(NamedTuple):
@@ -185,7 +194,7 @@ def _stored(results: Results, table: pa.Table, index: int) -> _Stored:
         prompt = [Message("token ids", cut(by_row["prompt_ids"][0], 300))]
 
     text = f"Token ids: {cut(row['response_ids'], 300)}" if "response_ids" in row else None
-    hidden = {*OURS, *PER_TOKEN, column, *(("chain", "turns") if results.has_agent else ())}
+    hidden = {*ROLLOUT_COLUMNS, *PER_TOKEN, column, *(("chain", "turns") if results.has_agent else ())}
     others = [name for name in row if name not in hidden][:MAX_FIELDS]
     reward, finish = samples.reward[index], samples.finish[index]
     sample = Sample(

@@ -34,8 +34,8 @@ class Prompts:
         self.results = results
         self._hashes: dict[str, Ints | None] = {}
         batch = int(results.batch_of[0])
-        ours = groups.OURS | groups.PER_TOKEN
-        names = [name for name in groups.column_names(results, batch) if name not in ours]
+        rollouts = groups.ROLLOUT_COLUMNS | groups.PER_TOKEN
+        names = [name for name in groups.column_names(results, batch) if name not in rollouts]
         table = results.run.shard(batch, names)
         self.columns = [name for name in names if _is_text(table[name].type)]
         # Without a column of a known name, the longest text stands for the prompt. Arrow adds 4 bytes a cell.

@@ -92,6 +92,7 @@ class SampleReader:
         group, sample = _group_numbers(table, batch), _numbers(table, "sample")
         has_agent = all(_has(table, name, pa.types.is_integer) for name in ("chain", "turns"))
         chain, turns = (_numbers(table, name if has_agent else "") for name in ("chain", "turns"))
+        # A row continues the episode of the row before. `~(... > 0)` also holds where `sample` is unknown.
         continues = (chain > 0) & (group == np.roll(group, 1)) & ~(abs(sample - np.roll(sample, 1)) > 0)
         first = np.flatnonzero(~continues | (np.arange(rows) == 0))
         last = np.append(first, rows)[1:] - 1
@@ -230,7 +231,7 @@ def _distinct(table: pa.Table, name: str) -> tuple[list[object], Ints]:
 
 
 def _group_numbers(table: pa.Table, batch: int) -> Ints:
-    """A number for each row's group. A row without one is a group of its own."""
+    """A number for each row's group. A row without one gets a negative number that no other row of the run has."""
     values, index = _distinct(table, "group")
     numbers = [one if type(one) is int and 0 <= one < 2**63 else abs(hash(repr(one))) for one in values]
     absent = np.array([one is None for one in values])[index]
