@@ -72,7 +72,23 @@ LAYOUTS = {
         ASKED,
     ),
     "winogrande": ({"sentence": "_ is.", "option1": "It", "option2": "He"}, "_ is.\n\n1. It\n2. He"),
-    "piqa": ({"goal": Q, "sol1": "neon", "sol2": "zinc"}, f"{Q}\n\nA. neon\nB. zinc"),
+    "piqa": ({"goal": Q, "sol1": "neon", "sol2": "zinc"}, f"{Q}\n\n1. neon\n2. zinc"),
+    "cosmos": ({"question": Q, "answer0": "neon", "answer1": "zinc", "label": 1}, f"{Q}\n\n0. neon\n1. zinc"),
+    "belebele": ({"question": Q, "mc_answer1": "neon", "mc_answer2": "zinc"}, f"{Q}\n\n1. neon\n2. zinc"),
+    "big-bench": ({"inputs": Q, "targets": ["zinc"], "multiple_choice_targets": CHOICES}, ASKED),
+    "commonsenseqa": ({"question": {"stem": Q, "choices": [{"text": one} for one in CHOICES]}}, ASKED),
+    "bfcl": ({"question": [[USER]], "function": [FUNCTION]}, Q, [TOOL]),
+    "anthropic": (
+        {
+            "system": [{"type": "text", "text": "Be brief."}],
+            "messages": [USER],
+            "tools": [{"name": "look", "description": "Looks.", "input_schema": FUNCTION["parameters"]}],
+        },
+        [SYSTEM, USER],
+        [TOOL],
+    ),
+    "two answers": ({"conversations": turns(("human", Q), ("gpt", "Hm."), ("gpt", "zinc"))}, Q),
+    "an answer without text": ({"prompt": [USER, {"role": "assistant", "ground_truth": "zinc"}]}, Q),
     "choices already there": ({"question": "(A) neon (B) zinc", "choices": CHOICES[:2]}, "(A) neon (B) zinc"),
     "choices in a made prompt": ({"prompt": "neon or zinc?", "choices": CHOICES[:2]}, "neon or zinc?"),
     "choices beside a chat": (
@@ -177,6 +193,8 @@ def test_tools_that_the_system_message_lists_are_not_shown_twice():
     [
         ({"question": Q, "context": "Zinc is one."}, "context"),
         ({"question": Q, "passage": "锌是金属。"}, "passage"),
+        ({"question": Q, "flores_passage": "Zinc is one."}, "flores_passage"),
+        ({"question": Q, "candidates": CHOICES}, "candidates"),
         ({"text": Q, "test_list": ["assert f(1)"]}, "test_list"),
         ({"question": Q, "options": {"temperature": 1}}, "options"),
         ({"question": Q, "tools": ["search"]}, "tools"),
@@ -203,6 +221,16 @@ def test_choices_whose_place_gives_the_answer_are_refused_with_a_format():
         seen([row])
     assert repr(whole) in str(caught.value)
     assert seen([row], prompt_format=whole) == [rendered(f"{Q}\nA. zinc\nB. neon\nC. wax")]
+
+
+def test_choices_with_their_scores_are_refused_without_a_format_that_would_show_them():
+    with pytest.raises(tr.InputError, match=r"transform=, or give --prompt-column 'input'$"):
+        seen([{"input": Q, "target_scores": {"zinc": 1, "neon": 0}}])
+
+
+def test_a_system_message_of_one_word_gets_a_warning(caplog):
+    assert "cardiac" in seen([{"question": Q, "system": "cardiac"}])[0]
+    assert "'system' is taken for the system message" in caplog.text
 
 
 def test_files_that_are_read_together_may_differ_in_layout(tmp_path, caplog):
@@ -257,3 +285,9 @@ def test_a_fingerprint_changes_only_where_other_columns_reach_the_model():
         {"system": "b"},
     ]
     assert len({fingerprint(**cells) for cells in others}) == len(others)
+
+
+def test_a_prompt_in_granites_template_is_not_wrapped_in_another():
+    text = "<|start_of_role|>user<|end_of_role|>Hi<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>"
+    with pytest.raises(tr.InputError, match="another model's chat template"):
+        seen([{"prompt": text}])

@@ -3,34 +3,74 @@
 import re
 from collections.abc import Sequence
 from string import ascii_uppercase
+from typing import NamedTuple
 
-from tailrace._prompt_rows import Cell
+from tailrace._prompt_rows import Cell, Row
 from tailrace.prompts.cells import as_text, is_missing, listed, parsed
+from tailrace.prompts.text import column_key
 
 Choices = list[tuple[str, str]]  # each with its label
 
-# Columns that hold all the choices: MMLU, ARC, AQuA, HellaSwag.
-LISTS = ("choices", "options", "endings", "answer_choices", "answer_options")
-# Columns that hold one choice each, and how many it takes to tell them from, say, the operands `a` and `b`.
+
+class Series(NamedTuple):
+    """Columns that hold one choice each."""
+
+    pattern: str  # of their names; its group is the label
+    least: int  # how many it takes to tell them from, say, the operands `a` and `b`
+    needs: str = ""  # another column, without which they may as well be several right answers
+
+
+# Columns that hold all the choices: MMLU, ARC, AQuA, HellaSwag, BIG-bench.
+LISTS = (
+    *("choices", "options", "endings", "answer_choices", "answer_options"),
+    *("choice_list", "option_list", "multiple_choice_targets"),
+)
 SERIES = (
-    (re.compile(r"(?:option|choice|ending)[\s_-]?([a-j]|\d\d?)", re.I), 2),  # Winogrande, COPA, SWAG
-    (re.compile(r"(?:answer|opt?)[\s_-]?([a-j])", re.I), 3),  # SIQA, MedMCQA
-    (re.compile(r"\(?([A-J])\)?"), 2),  # C-Eval, MMMLU
-    (re.compile(r"([a-j])"), 3),
+    Series(r"(?i)(?:option|choice|ending|mc_answer)[\s_-]?([a-j]|\d\d?)", 2),  # Winogrande, COPA, Belebele
+    Series(r"(?i)(?:answer|opt?)[\s_-]?([a-j])", 3),  # SIQA, MedMCQA
+    Series(r"(?i)ans(?:wer)?[\s_-]?(\d)", 2, needs="label"),  # CosmosQA, BBQ
+    Series(r"(?i)sol(\d)", 2, needs="goal"),  # PIQA
+    Series(r"\(?([A-J])\)?", 2),  # C-Eval, MMMLU
+    Series(r"([a-j])", 3),
 )
 LABEL_KEYS, TEXT_KEYS = ("label", "key"), ("text", "value", "content")
 _LABELLED = re.compile(r"\s*\(?([A-Za-z])\s?[).:]")
 _SEVERAL = re.compile(r"[|;,\n]|\b[Bb]\s?[).:]")
 
 
-def series_of(columns: Sequence[str]) -> dict[str, str]:
-    """The columns of one choice each, by their labels: `option_a` is A, and `option1` is 1."""
-    for pattern, least in SERIES:
-        found = {match[1].upper(): name for name in columns if (match := pattern.fullmatch(name.strip()))}
+class ChoiceColumns:
+    """Finds the choices in rows that have the columns `names`."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.lists = [name for name in names if column_key(name) in LISTS]
+        self.series = _series_of(names)  # label to column: `option_a` is A, and `option1` is 1
+        # Columns `a`, `b` and `c` may be operands, which `What is 3 + 4 * 5?` shows without labels.
+        self.may_be_operands = self.series.get("A") == "a"
+
+    def read(self, cells: Row) -> Choices:
+        for name in self.lists:
+            if found := read_choices(cells[name]):
+                return found
+        return [(label, text) for label, name in self.series.items() if (text := as_text(cells[name]))]
+
+
+def _series_of(names: Sequence[str]) -> dict[str, str]:
+    keys = set(map(column_key, names))
+    for pattern, least, needs in SERIES:
+        found = {match[1].upper(): name for name in names if (match := re.fullmatch(pattern, name.strip()))}
+        if len(found) < least or (needs and needs not in keys):
+            continue
         for labels in (ascii_uppercase, [*map(str, range(100))], [*map(str, range(1, 100))]):
-            if len(found) >= least and found.keys() == set(labels[: len(found)]):
+            if found.keys() == set(labels[: len(found)]):
                 return {label: found[label] for label in labels[: len(found)]}
     return {}
+
+
+def nested_question(cell: Cell) -> tuple[str, Choices] | None:
+    """The files of ARC and CommonsenseQA have a dict as their `question`, with its `stem` and `choices`."""
+    if isinstance(cell := parsed(cell), dict) and isinstance(cell.get("stem"), str):
+        return cell["stem"], read_choices(cell.get("choices"))
+    return None
 
 
 def read_choices(cell: Cell) -> Choices:

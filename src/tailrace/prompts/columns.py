@@ -6,21 +6,32 @@ from typing import NamedTuple
 
 from tailrace._prompt_rows import Cell, Row
 from tailrace.errors import InputError
+from tailrace.prompts import choices
 from tailrace.prompts.cells import MEDIA_NAME, as_text, is_media, media_error, parsed, without_nulls
 from tailrace.prompts.formatting import PromptFormat, find_field
 from tailrace.prompts.guessing import Guess, no_column
-from tailrace.prompts.messages import Content, as_messages, read_content, read_tools, request_input
+from tailrace.prompts.messages import (
+    Content,
+    as_messages,
+    read_content,
+    read_system,
+    read_tools,
+    request_input,
+)
 from tailrace.prompts.text import column_key
 
 REQUESTS = ("responses_create_params", "body")  # columns that may hold a request to OpenAI's API
 # What the template takes besides the messages, by its names as a column or as a request's key.
 SETTINGS = {
-    **dict.fromkeys(["system", "system_prompt", "system_message"], "system"),
-    **dict.fromkeys(["tools", "functions"], "tools"),
+    **dict.fromkeys(
+        ["system", "system_prompt", "system_message", "system_instruction", "sys_prompt"], "system"
+    ),
+    **dict.fromkeys(["tools", "functions", "function", "available_tools"], "tools"),
     "chat_template_kwargs": "chat_template_kwargs",
 }
 REQUEST_SETTINGS = SETTINGS | {"instructions": "system"}
 _UNSET = ("", "null", "None", "[]", "{}")  # as text
+_ONE_WORD = re.compile(r"[\w-]+", re.ASCII)
 
 
 class Prompt(NamedTuple):
@@ -88,26 +99,37 @@ class Columns:
     def content(self, cells: Row, name: str) -> Content:
         """What one column holds."""
         cell = request_input(cells[name]) if name == self._request else cells[name]
+        if self._keys[name] == "question" and (nested := choices.nested_question(cell)):
+            cell = f"{nested[0]}\n\n{choices.as_lines(nested[1])}".rstrip()
         return read_content(cell, ids=self._keys[name].endswith("_ids"), from_arrow=self._from_arrow)
 
     def _with_settings(self, content: Content, cells: Row) -> Prompt:
-        found = [(SETTINGS[self._keys[name]], cells[name]) for name in self._settings]
+        found = [(SETTINGS[self._keys[name]], name, cells[name]) for name in self._settings]
         if self._request and isinstance(request := parsed(cells[self._request]), dict):
             found += [
-                (REQUEST_SETTINGS[key], cell) for key, cell in request.items() if key in REQUEST_SETTINGS
+                (REQUEST_SETTINGS[key], key, request[key]) for key in request if key in REQUEST_SETTINGS
             ]
-        given = {setting: cell for setting, cell in found if as_text(cell).strip() not in _UNSET}
-
-        system = given["system"] if isinstance(given.get("system"), str) else ""
+        system = ""
+        tools: list[Row] = []
+        kwargs: Cell = {}
+        for setting, name, cell in found:
+            if as_text(cell).strip() in _UNSET:
+                continue
+            if setting == "system":
+                system = read_system(cell) or system
+                if name.lower() == "system" and _ONE_WORD.fullmatch(
+                    system
+                ):  # a subject or a model's name, maybe
+                    self._warn(f"{name!r} is taken for the system message, although it is one word")
+            elif setting == "tools":
+                if (schemas := read_tools(cell)) is None:
+                    self._warn(f"{name!r} holds no JSON schemas of functions, so the model does not see it")
+                tools = schemas or tools
+            elif not isinstance(kwargs := without_nulls(parsed(cell)), dict):
+                raise InputError(f"{name!r} must be a dict, not {kwargs!r:.60}")
         own = "\n".join(one["content"] for one in as_messages(content) if one["role"] == "system")
-        if (tools := read_tools(given.get("tools", []))) is None:
-            self._warn(
-                "the row's 'tools' are not the JSON schemas of functions, so the model does not see them"
-            )
         if tools and _lists_tools(f"{system}\n{own}", tools):
-            tools = None
-        if not isinstance(kwargs := without_nulls(parsed(given.get("chat_template_kwargs", {}))), dict):
-            raise InputError(f"'chat_template_kwargs' must be a dict, not {kwargs!r:.60}")
+            tools = []
         return Prompt(content, "" if system.strip() in own else system, tools or (), kwargs)
 
 

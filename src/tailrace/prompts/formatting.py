@@ -51,7 +51,7 @@ class PromptFormat:
             if isinstance(part, str):
                 texts.append(part)
                 continue
-            cell = _look_up(cells, part)
+            cell = look_up(cells, part)
             if holds_chat(given := request_input(cell)):
                 messages = read_content(given, from_arrow=from_arrow)
                 chat, text = chat or messages, question_of(messages)
@@ -117,7 +117,8 @@ def _field(found: re.Match[str], columns: Sequence[str]) -> Field | None:
     return field
 
 
-def _look_up(cells: Mapping[str, Cell], field: Field) -> Cell:
+def look_up(cells: Mapping[str, Cell], field: Field) -> Cell:
+    """The field's value in a row. Data that a CSV file has as text is parsed on the way."""
     cell = cells[field.column]
     for step in field.path:
         if is_missing(cell := parsed(cell)):

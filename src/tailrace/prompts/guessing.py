@@ -18,7 +18,6 @@ class RowLayout(NamedTuple):
     prompt: str
     before: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
-    choices: tuple[str, ...] = ()  # besides those of `choices.py`, which go with any layout
     needs: str = ""  # another column, without which `prompt` is too common a name
     finished: bool = False  # written for a model, so choices that it names need no labels
 
@@ -40,10 +39,11 @@ ROW_LAYOUTS = (
     RowLayout("question_stem"),  # OpenBookQA
     RowLayout("question_content", after=("starter_code",)),  # LiveCodeBench
     RowLayout("body", needs="custom_id", finished=True),  # OpenAI's batch files
+    RowLayout("inputs", needs="targets", finished=True),  # BIG-bench, FLAN
     RowLayout("text", needs="test_list"),  # MBPP
     RowLayout("ctx", needs="endings"),  # HellaSwag
     RowLayout("sentence", needs="option1"),  # Winogrande
-    RowLayout("goal", choices=("sol1", "sol2"), needs="sol1"),  # PIQA
+    RowLayout("goal", needs="sol1"),  # PIQA
 )
 PROMPT_COLUMNS = tuple(layout.prompt for layout in ROW_LAYOUTS if not layout.needs)
 HEADER_NAMES = tuple(layout.needs or layout.prompt for layout in ROW_LAYOUTS)
@@ -51,11 +51,13 @@ HEADER_NAMES = tuple(layout.needs or layout.prompt for layout in ROW_LAYOUTS)
 CHATS = ("messages", "conversations", "conversation")
 # Columns that may be a part of the problem, or may be kept from the model on purpose. They get a warning.
 POSSIBLE_PARTS = re.compile(
-    r"(context|passage|paragraph|article|story|document|premise|table|instruction|input|fact|choice|option)s?"
+    r"(\w+_)?(context|passage|paragraph)s?"
+    r"|(article|story|document|premise|table|instruction|input|fact|choice|option|candidate)s?"
     r"|background|history|body|evidence|pre_text|post_text|schema|starter_code|test_list|question|problem"
+    r"|hypothesis|scenario"
 )
-# Choices whose place tells whether they are right: GPQA, SciQ, TruthfulQA. Only the user can order them.
-SORTED_CHOICES = re.compile(r"(incorrect_answer|wrong_answer|distractor)_?\d|mc1_targets")
+# Choices whose place tells whether they are right: GPQA, SciQ, TruthfulQA, BIG-bench. Only the user can order them.
+SORTED_CHOICES = re.compile(r"(incorrect_answer|wrong_answer|distractor)_?\d|mc1_targets|target_scores")
 _LABEL = re.compile(r"[\w.-]*", re.ASCII)  # a cell of one word is a label or an id, and no part of a problem
 
 
@@ -83,15 +85,11 @@ class Guess:
             )
         del keys[self.column]
         self._chats = [name for name, key in keys.items() if key in CHATS]
-        self._lists = [name for name, key in keys.items() if key in choices.LISTS]
+        self._choices = choices.ChoiceColumns(names)
         self._sorted = [name for name, key in keys.items() if SORTED_CHOICES.fullmatch(key)]
         self._possible = [name for name, key in keys.items() if POSSIBLE_PARTS.fullmatch(key)]
-        own = zip("AB", filter(None, map(named.get, self._layouts[0].choices)), strict=False)
-        self._series = choices.series_of(list(keys)) or dict(own)
-        # Columns `a`, `b` and `c` may be operands, which `What is 3 + 4 * 5?` shows without labels.
-        self._may_be_operands = self._series.get("A") == "a"
         parts = [named.get(key) for one in self._layouts for key in (one.prompt, *one.before, *one.after)]
-        read = {*parts, *self._lists, *self._series.values(), *self._sorted, *self._possible}
+        read = {*parts, *self._choices.lists, *self._choices.series.values(), *self._sorted, *self._possible}
         self.others = [name for name in keys if name in read]
 
     def read(self, cells: Row) -> Content:
@@ -113,16 +111,15 @@ class Guess:
         shown = "\n".join(one["content"] for one in as_messages(content))
         parts = [text for text in self._texts(cells, layout.before) if text not in question]
         parts += [question, *self._texts(cells, layout.after)]
-        found = self._choices(cells)
-        if found and not choices.are_in(
-            found, shown, labelled=not (layout.finished or self._may_be_operands)
-        ):
+        found = self._choices.read(cells)
+        needs_labels = not (layout.finished or self._choices.may_be_operands)
+        if found and not choices.are_in(found, shown, labelled=needs_labels):
             parts.append(choices.as_lines(found))
         shown = "\n".join([shown, *parts])
         if not found and any(_is_left_out(as_text(cells[name]), shown) for name in self._sorted):
             raise self._sorted_error(cells, column)
         for name in self._possible:
-            if name != column and not (found and name in self._lists):
+            if name != column and not (found and name in self._choices.lists):
                 self._warn_if_left_out(as_text(cells[name]), shown, name, column)
         return with_question(content, "\n\n".join(parts)) if len(parts) > 1 else content
 
@@ -140,16 +137,10 @@ class Guess:
         adds = is_chat(chat) and chat[0]["role"] in ("system", "developer") and chat[0]["content"].strip()
         return chat if adds and text.strip() in question_of(chat) else None
 
-    def _choices(self, cells: Row) -> choices.Choices:
-        for name in self._lists:
-            if found := choices.read_choices(cells[name]):
-                return found
-        return [(label, text) for label, name in self._series.items() if (text := as_text(cells[name]))]
-
     def _warn_if_left_out(self, text: str, shown: str, name: str, column: str) -> None:
         if _is_left_out(text, shown) and not _LABEL.fullmatch(text):
-            whole = "\n\n".join(f"{{{one}}}" for one in dict.fromkeys([name, column, *self._lists]))
-            whole += "".join(f"\n{label}. {{{one}}}" for label, one in self._series.items())
+            whole = "\n\n".join(f"{{{one}}}" for one in dict.fromkeys([name, column, *self._choices.lists]))
+            whole += "".join(f"\n{label}. {{{one}}}" for label, one in self._choices.series.items())
             self._warn(
                 f"the prompt is taken from {column!r}, and the model does not see {name!r}: "
                 f"give {_advice(whole, column)}"
@@ -158,9 +149,12 @@ class Guess:
     def _sorted_error(self, cells: Row, column: str) -> InputError:
         names = [*filter(None, [self._named.get("correct_answer")]), *self._sorted]
         lines = [f"{label}. {{{name}}}" for label, name in zip("ABCDEFGHIJ", names, strict=False)]
-        if isinstance(parsed(cells[names[0]]), dict):  # TruthfulQA's, which holds the labels too
-            lines = [f"{{{names[0]}.choices}}"]
         advice = _advice("\n".join([f"{{{column}}}", *lines]), column)
+        if isinstance(
+            scored := parsed(cells[names[0]]), dict
+        ):  # it says which is right, so it cannot be shown
+            whole = f"{{{column}}}\n{{{names[0]}.choices}}"
+            advice = _advice(whole, column) if "choices" in scored else f"--prompt-column {column!r}"
         return InputError(
             f"the question has its choices in {names}, with the right one always in the same place: "
             f"shuffle them with transform=, or give {advice}"

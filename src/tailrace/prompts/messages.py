@@ -28,7 +28,7 @@ ROLES = {
 KEYS = {"from": "role", "value": "content"}  # ShareGPT
 PART_KEYS = ("text", "value", "content")  # where a part of a message's content keeps its text
 REQUEST_KEYS = ("input", "messages")  # where a request to OpenAI's API keeps its chat
-_LISTED_DICTS = re.compile(r"""\s*\[\s*\{\s*\\?["']""")
+_LISTED_DICTS = re.compile(r"""\s*\[\s*(\[\s*)?\{\s*\\?["']""")
 _ROLE_KEY = re.compile(r"""["'](role|from)\\?["']\s*:""")
 
 
@@ -46,6 +46,8 @@ def read_content(cell: Cell, *, ids: bool = False, from_arrow: bool = False) -> 
     cell = listed(cell)
     if isinstance(cell, dict) and "role" in cell:
         cell = [cell]
+    elif isinstance(cell, list) and len(cell) == 1 and isinstance(listed(cell[0]), list) and holds_chat(cell):
+        cell = listed(cell[0])  # BFCL has a list of messages for each turn
     if not isinstance(cell, list | None):
         raise InputError(f"a prompt must be text, chat messages or token ids, not {cell!r:.60}")
     if not cell:
@@ -53,9 +55,10 @@ def read_content(cell: Cell, *, ids: bool = False, from_arrow: bool = False) -> 
     if all(type(token) is int for token in cell):
         return cell
     messages: list[Row] = []
-    for given in cell:
+    # The last message may have a `ground_truth` in place of its text, as in Open-Reasoner-Zero.
+    for given in cell[:-1] if _is_assistants(cell[-1]) else cell:
         _add_message(messages, given, from_arrow)
-    if messages and messages[-1]["role"] == "assistant":  # the answer, which the model must not see
+    while messages and messages[-1]["role"] == "assistant":  # the answer, which the model must not see
         messages.pop()
     if not any(message["content"].strip() for message in messages):
         raise InputError("the prompt is empty" if messages else "the chat holds only an answer")
@@ -66,7 +69,9 @@ def holds_chat(cell: Cell) -> bool:
     """Whether a cell is chat messages, or text that spells them."""
     if isinstance(cell, str):
         return bool(_LISTED_DICTS.match(cell) and _ROLE_KEY.search(cell))
-    first = cell[0] if isinstance(cell := listed(cell), list) and cell else cell
+    first = cell
+    while isinstance(items := listed(first), list) and items:
+        first = items[0]
     return isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
 
 
@@ -111,6 +116,17 @@ def with_system(messages: list[Row], system: str) -> list[Row]:
     return [first | {"content": "\n\n".join(filter(None, [system, first["content"]]))}, *messages[1:]]
 
 
+def read_system(cell: Cell) -> str:
+    """A system message's text, which Anthropic's API has as a list of parts. Empty for any other data."""
+    if isinstance(cell, str) and not _LISTED_DICTS.match(cell):
+        return cell
+    parts = given if isinstance(given := parsed(cell), list) else [given]
+    texts = [_first_text(part) if isinstance(part, dict) else part for part in parts]
+    return "\n\n".join(text for text in texts if isinstance(text, str)) or (
+        cell if isinstance(cell, str) else ""
+    )
+
+
 def read_tools(cell: Cell) -> list[Row] | None:
     """OpenAI's schemas of functions. None if the cell holds something else, such as the tools' names."""
     given = parsed(cell)
@@ -124,6 +140,8 @@ def read_tools(cell: Cell) -> list[Row] | None:
             isinstance(tool, dict) and isinstance(tool["function"], dict) and tool["function"].get("name")
         ):
             return None
+        if "input_schema" in tool["function"]:  # Anthropic's name
+            tool["function"].setdefault("parameters", tool["function"].pop("input_schema"))
         if isinstance(parameters := tool["function"].get("parameters"), str):
             tool["function"]["parameters"] = parsed(parameters)
         tools.append(tool)
@@ -133,6 +151,10 @@ def read_tools(cell: Cell) -> list[Row] | None:
 def _question_index(messages: list[Row]) -> int:
     users = [at for at, message in enumerate(messages) if message["role"] == "user"]
     return users[-1] if users else len(messages) - 1
+
+
+def _is_assistants(message: Cell) -> bool:
+    return isinstance(message, dict) and (message.get("role") or message.get("from")) == "assistant"
 
 
 def _token_ids(text: str) -> list[int]:
@@ -223,4 +245,8 @@ def _text_of_part(part: Cell) -> Cell:
         return part
     if not str(part.get("type") or "text").endswith("text"):
         raise media_error(f"a part of type {part['type']!r:.40}")
+    return _first_text(part)
+
+
+def _first_text(part: Row) -> Cell:
     return next((part[key] for key in PART_KEYS if part.get(key) is not None), None)

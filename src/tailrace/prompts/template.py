@@ -18,9 +18,10 @@ RESERVED = re.compile(
     r"conversation|messages|chat_template|tokenize|tokenizer_kwargs|add_generation_prompt|continue_final_message"
     r"|padding|truncation|max_length|return_\w+"
 )
-# What well-known templates put around a turn: ChatML, Llama 3, Gemma, Mistral, DeepSeek, Zephyr and gpt-oss.
+# What well-known templates put around a turn: ChatML, Llama, Gemma, Mistral, DeepSeek, Granite and others.
 _TURN = (
     r"<\|(im_start|im_end|begin_of_text|start_header_id|eot_id|system|user|assistant|start|message)\|>"
+    r"|<\|((start|end)_of_role|header_(start|end)|(START|END)_OF_TURN_TOKEN|im_(user|system|middle))\|>"
     r"|<(start|end)_of_turn>|\[/?INST\]|<\uff5c(begin\u2581of\u2581sentence|User|Assistant)\uff5c>"
 )
 ANY_TEMPLATE = re.compile(rf"\s*(<s>|<bos>)?\s*({_TURN}).*?({_TURN})", re.S)
