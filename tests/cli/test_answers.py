@@ -181,6 +181,7 @@ def test_gsm8k_solutions_match_their_own_answers_and_no_others():
         ("<think>Rome?</think> Paris", True),
         ("So <answer>Paris</answer>", True),
         (r"So \boxed{7}", True),
+        (r"\boxed{\text{Paris}}", True),
         ("paris", False),
         ("Not Paris", False),
         ("", False),

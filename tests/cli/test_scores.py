@@ -58,6 +58,8 @@ def test_pass_at_k_is_the_mean_over_all_choices_of_k_samples(by_prompt):
         ({"Ground Truth": "7"}, []),
         ({"reward_model": {"style": "rule", "ground_truth": "7"}, "label": 1}, []),
         ({"reward_model": '{"ground_truth": [6, 7.0]}'}, []),
+        ({"reward_model": "{'ground_truth': '7'}"}, []),
+        ({"info": [{"gold": 7}]}, ["--answer-column", "info[0].gold"]),
         ({"solution": "3 + 4\n#### 7"}, []),
         ({"answer": 1, "response": 7}, ["--answer-column", "response"]),
         ({"answer": 1, "reward": 7}, ["--answer-column", "reward"]),

@@ -5,7 +5,7 @@ until a command needs them. `rollout`, `prompts`, `simulate` and `report` are th
 they show with. `rollout` uses the other files, in this order:
 
 - `launch`, `functions`, `model`: the servers, the user's functions and the model that its options name.
-- `scores`: what `--score` names. The built-in ones are in `answers`, which reads numbers with `numbers`.
+- `scores`: what `--score` names. The built-in ones are in `answers`, which uses `numbers` and `multiple_choice`.
 - `settings`: whether the command may go on in the run folder.
 - `sampling`: draws what the folder lacks. `recorder` scores it and stores it.
 - `summary`, `rewards`: the closing figures.

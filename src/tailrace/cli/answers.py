@@ -1,21 +1,24 @@
 """The answers in a prompt file, and the two built-in ways to compare a response with them."""
 
-import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
+from functools import cached_property
 
+from tailrace.cli.multiple_choice import MultipleChoice, chosen_label
 from tailrace.cli.numbers import Number, final_number, last_box, only_number
 from tailrace.errors import InputError
+from tailrace.prompts.choices import Choices
+from tailrace.prompts.formatting import Field, find_field, look_up
 from tailrace.prompts.rows import PromptTable
-from tailrace.prompts.text import column_key
 
 # Where the answer is looked for, in this order. A dot leads into a column of dicts.
 USUAL_COLUMNS = (
     *("answer", "ground_truth", "reward_model.ground_truth", "final_answer", "expected_answer"),
     *("correct_answer", "answers", "target", "label", "gold", "reference", "solution"),
+    *("answerKey", "answer_key", "answer_index", "correct_answer_num", "cop", "targets", "ideal"),
 )
 Check = Callable[[str], bool]  # whether a response is right
 
@@ -26,34 +29,42 @@ class Answers:
     def __init__(self, table: PromptTable, column: str | None) -> None:
         self._table = table
         wanted = USUAL_COLUMNS if column is None else [column]
-        path = next(filter(None, map(self._path_of, wanted)), None)
-        if path is None:
+        field = next(filter(None, map(self._find, wanted)), None)
+        if field is None:
             lacking = "no usual column for answers" if column is None else f"no column {column!r}"
             raise InputError(
                 f"{table.name} has {lacking}: choose one of {list(table.columns)!r:.400} with --answer-column"
             )
-        self._path, self.column = path, ".".join(path)
+        self._field, self.column = field, ".".join([field.column, *field.path])
 
     def __getitem__(self, row: int) -> object:
-        return _lookup(self._table.row(row), self._path)
+        return self._look_up(row, self._field)
 
     def check(self, row: int, score: str) -> Check:
         """The row's check by a built-in score. A list holds several answers, of which any is right."""
         answer = self[row]
         try:
-            return BUILT_IN[score](answer if isinstance(answer, list) else [answer])
+            check = BUILT_IN[score](answer if isinstance(answer, list) else [answer])
         except InputError as error:
             place = f"{self._table.place(row)}, column {self.column!r}"
             raise InputError(f"{place}: the answer {answer!r:.80} {error}") from None
+        if score == "exact" and (label := self._multiple_choice.right_label(row)):
+            return _chooses(label, self._multiple_choice.choices(row), otherwise=check)
+        return check
 
-    def _path_of(self, name: str) -> list[str] | None:
-        columns = {column_key(column): column for column in self._table.columns}
-        if name in self._table.columns:
-            return [name]
-        if column_key(name) in columns:
-            return [columns[column_key(name)]]
-        path = name.split(".")
-        return None if _lookup(self._table.row(0), path) is None else path
+    @cached_property
+    def _multiple_choice(self) -> MultipleChoice:
+        return MultipleChoice(self._table, self.__getitem__)
+
+    def _find(self, name: str) -> Field | None:
+        """A key within a column counts only if the first row has it."""
+        field = find_field(name, self._table.columns)
+        return None if field and field.path and self._look_up(0, field) is None else field
+
+    def _look_up(self, row: int, field: Field) -> object:
+        with suppress(InputError):  # a key that the cell lacks
+            return look_up(self._table.row(row), field)
+        return None
 
 
 def exact(answers: list[object]) -> Check:
@@ -64,7 +75,7 @@ def exact(answers: list[object]) -> Check:
 
     def check(response: str) -> bool:
         text = _conclusion(response)
-        return text.strip() in texts or (last_box(text) or "").strip() in texts
+        return text.strip() in texts or _boxed(text) in texts or (last_box(text) or "").strip() in texts
 
     return check
 
@@ -85,6 +96,22 @@ def number(answers: list[object]) -> Check:
 BUILT_IN = {"exact": exact, "number": number}
 
 
+def _chooses(label: str, choices: Choices, *, otherwise: Check) -> Check:
+    """`otherwise` judges a response that names no choice."""
+
+    def check(response: str) -> bool:
+        text = _conclusion(response)
+        chosen = chosen_label(_boxed(text) or text, choices)
+        return otherwise(response) if chosen is None else chosen == label
+
+    return check
+
+
+def _boxed(text: str) -> str:
+    r"""What the last box says: `Paris` of `\boxed{\text{Paris}}`."""
+    return re.sub(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}", r"\1", last_box(text) or "").strip()
+
+
 def _reference(answer: object) -> Number | None:
     if type(answer) is int:
         return Number(Fraction(answer))
@@ -103,12 +130,3 @@ def _conclusion(text: str) -> str:
     text = re.split("<think(?:ing)?>", re.split("</think(?:ing)?>", text)[-1])[0]
     tagged = [part.partition("</answer>")[0] for part in text.split("<answer>")[1:]]
     return next((part for part in reversed(tagged) if part.strip()), text)
-
-
-def _lookup(cell: object, path: list[str]) -> object:
-    for key in path:
-        if isinstance(cell, str):  # a dict in a CSV file is JSON text
-            with suppress(ValueError, RecursionError):
-                cell = json.loads(cell)
-        cell = cell.get(key) if isinstance(cell, Mapping) else None
-    return cell

@@ -104,11 +104,7 @@ def show_first(rows: Prompts, tokenizer: Tokenizer) -> None:
         text = f"{head}\n[... {left_out:,} characters ...]\n{tail}"
     print(f"The first prompt, as the model sees it ({len(first['prompt_ids']):,} tokens):", file=sys.stderr)
     for line in text.split("\n"):  # not `terminal.plain`, which would hide the spacing
-        print(
-            "  |",
-            "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line),
-            file=sys.stderr,
-        )
+        print("  |", terminal.printable(line), file=sys.stderr)
 
 
 def _content(prompt: Prompt, encoder: Encoder) -> Content:
