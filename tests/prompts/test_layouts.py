@@ -198,6 +198,7 @@ def test_tools_that_the_system_message_lists_are_not_shown_twice():
         ({"text": Q, "test_list": ["assert f(1)"]}, "test_list"),
         ({"question": Q, "options": {"temperature": 1}}, "options"),
         ({"question": Q, "tools": ["search"]}, "tools"),
+        ({"question": Q, "enable_thinking": False}, "enable_thinking"),
     ],
 )
 def test_a_column_that_may_be_for_the_model_gets_one_warning(caplog, row, column):

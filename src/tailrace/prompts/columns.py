@@ -30,6 +30,8 @@ SETTINGS = {
     "chat_template_kwargs": "chat_template_kwargs",
 }
 REQUEST_SETTINGS = SETTINGS | {"instructions": "system"}
+# As columns, these may as well record how another model's response was made, so they only get a warning.
+TEMPLATE_ARGUMENTS = ("enable_thinking", "reasoning_effort")
 _UNSET = ("", "null", "None", "[]", "{}")  # as text
 _ONE_WORD = re.compile(r"[\w-]+", re.ASCII)
 
@@ -78,6 +80,11 @@ class Columns:
         used = self._format.columns if self._format else [self.prompt]
         self._media = [name for name in names if name not in used and MEDIA_NAME.fullmatch(name.lower())]
         self._settings = [name for name in names if name not in used and keys[name] in SETTINGS]
+        for name in names:
+            if keys[name] in TEMPLATE_ARGUMENTS:
+                warn(
+                    f"the template does not see {name!r}: put it in a column of dicts named chat_template_kwargs"
+                )
         self._request = next((name for name in names if keys[name] in REQUESTS), None)
         read = {*used, *self._settings, self._request, *(self._guess.others if self._guess else ())}
         # The columns besides `prompt` that can change what the model sees, or cause a warning.
@@ -117,9 +124,8 @@ class Columns:
                 continue
             if setting == "system":
                 system = read_system(cell) or system
-                if name.lower() == "system" and _ONE_WORD.fullmatch(
-                    system
-                ):  # a subject or a model's name, maybe
+                # One word may well be a subject, or a model's name.
+                if name.lower() == "system" and _ONE_WORD.fullmatch(system):
                     self._warn(f"{name!r} is taken for the system message, although it is one word")
             elif setting == "tools":
                 if (schemas := read_tools(cell)) is None:

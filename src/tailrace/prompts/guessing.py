@@ -81,7 +81,8 @@ class Guess:
         self.column, *alike = [name for name in names if keys[name] == self._layouts[0].prompt]
         if alike:
             raise InputError(
-                f"the prompt could be in any of {[self.column, *alike]}: choose with --prompt-column"
+                f"the prompt could be in any of {[self.column, *alike]}: choose with --prompt-column, or if the "
+                "files name it differently, read each by itself and join them with Prompts.mix"
             )
         del keys[self.column]
         self._chats = [name for name, key in keys.items() if key in CHATS]
@@ -150,9 +151,8 @@ class Guess:
         names = [*filter(None, [self._named.get("correct_answer")]), *self._sorted]
         lines = [f"{label}. {{{name}}}" for label, name in zip("ABCDEFGHIJ", names, strict=False)]
         advice = _advice("\n".join([f"{{{column}}}", *lines]), column)
-        if isinstance(
-            scored := parsed(cells[names[0]]), dict
-        ):  # it says which is right, so it cannot be shown
+        scored = parsed(cells[names[0]])
+        if isinstance(scored, dict):  # it says which choice is right, so it cannot be shown
             whole = f"{{{column}}}\n{{{names[0]}.choices}}"
             advice = _advice(whole, column) if "choices" in scored else f"--prompt-column {column!r}"
         return InputError(
