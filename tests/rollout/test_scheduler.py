@@ -326,7 +326,7 @@ def test_spares_that_are_read_after_their_batch_has_closed_wait_for_the_next_ask
     batching.settle()
     assert (numbers := batching.fetch())
     batching.judge(groups[-1], "kept")
-    assert batching.settle().news[-1].groups == groups[-1:]
+    assert batching.settle().ready[-1].groups == groups[-1:]
     assert issue(numbers) == []
     batching.asked = 1
     assert issue(batching.fetch())[0].number == numbers[0]

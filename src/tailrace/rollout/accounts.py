@@ -3,11 +3,9 @@
 import logging
 import threading
 from dataclasses import replace
-from typing import NamedTuple
 
 from tailrace.rollout.assemble import Samples
 from tailrace.rollout.core.batching import Delivery
-from tailrace.rollout.meter import Load
 from tailrace.rollout.mixtures import MixedSource
 from tailrace.rollout.runtime import Runtime
 from tailrace.rollout.scores import reward_metrics
@@ -17,33 +15,23 @@ from tailrace.rollout.state import Selected
 log = logging.getLogger("tailrace")
 
 SATURATED = 0.9  # the `driver_busy` above which the driver is warned of
-SATURATED_SECONDS = 10.0  # a shorter stretch may be one burst
-
-
-class Published(NamedTuple):
-    metrics: dict[str, float]
-    failures: dict[int, str]
-    loads: list[Load]
+SATURATED_SECONDS = 10.0  # for this long in a row, since a shorter stretch may be one burst
 
 
 class Accounts:
     def __init__(self) -> None:
-        self.stream: Session | None = None  # the rollout's latest
-        self._latest = Published({}, {}, [])
+        self.stream: Session | None = None  # the rollout's latest stream
+        self._latest = Account({}, {}, [])
         self._by_thread = threading.local()  # so that an evaluation cannot overwrite the training loop's
         self._saturated: float | None = 0.0  # seconds in a row; None once the warning has been given
 
-    def latest(self) -> Published:
+    def latest(self) -> Account:
         return getattr(self._by_thread, "latest", self._latest)
 
-    def close(self, ready: Ready, session: Session, runtime: Runtime, selected: Selected | None) -> Account:
-        """On the engines' loop: a batch's account, as the user comes for it."""
-        delivery, meter, before, now = (
-            ready.delivery,
-            runtime.meter,
-            session.bookmark.reading,
-            runtime.reading(),
-        )
+    def close(self, ready: Ready, session: Session, runtime: Runtime, selected: Selected | None) -> None:
+        """Give a batch its account and its bookmark, as the user comes for it. It runs on the engines' loop."""
+        delivery, meter = ready.delivery, runtime.meter
+        before, now = session.bookmark.reading, runtime.reading()
         metrics = meter.metrics(delivery, before, now)
         metrics |= reward_metrics(ready.groups) | session.scoring.take_metrics()
         if isinstance(source := session.assembler.source, MixedSource):
@@ -56,28 +44,28 @@ class Accounts:
             first_line, *traceback = reason.split("\n")
             shown = "".join(f"\n  {ascii(line)[1:-1]}" for line in traceback)
             log.warning("group %d failed: %r%s", number, first_line, shown)
-        self._watch(metrics)
+        self._warn_if_saturated(metrics)
         # An evaluation beside an open stream leaves the loads in place, since the stream's next batch spans it.
         stream = self.stream
         beside = stream and stream is not session and (stream.next_ready() or not stream.batching.ended)
         loads = meter.loads_since(before) if beside else meter.take_loads()
+        ready.account = Account(metrics, failures, loads)
         if delivery.error:  # the groups since the last batch were never yielded, so a resumed run needs them
-            return Account(metrics, failures, loads, replace(session.bookmark))
-        number = delivery.number - (not delivery.groups)  # the end of the data is no batch
-        return Account(
-            metrics, failures, loads, Bookmark(replace(delivery, groups=[], number=number), now, selected)
-        )
+            ready.bookmark = replace(session.bookmark)
+        else:
+            number = delivery.number - (not delivery.groups)  # the end of the data is no batch
+            ready.bookmark = Bookmark(replace(delivery, groups=[], number=number), now, selected)
 
     def publish(self, delivery: Delivery, account: Account) -> None:
-        """On the user's thread."""
-        last, latest = self.latest(), Published(account.metrics, account.failures, account.loads)
+        """Make an account the calling thread's latest."""
+        last = self.latest()
         if not delivery.groups and delivery.number and last.metrics:
             # The end of the data changes only the counts and the failures.
             counts = {key: value for key, value in account.metrics.items() if key.startswith("prompts/")}
-            latest = Published(last.metrics | counts, last.failures | account.failures, last.loads)
-        self._latest = self._by_thread.latest = latest
+            account = Account(last.metrics | counts, last.failures | account.failures, last.loads)
+        self._latest = self._by_thread.latest = account
 
-    def _watch(self, metrics: dict[str, float]) -> None:
+    def _warn_if_saturated(self, metrics: dict[str, float]) -> None:
         if self._saturated is None:
             return
         busy = metrics.get("driver_busy", 0.0)
@@ -99,9 +87,8 @@ def _source_metrics(source: MixedSource, groups: list[Samples]) -> dict[str, flo
     metrics: dict[str, float] = {}
     for name, own in by_source.items():
         found = {"groups": len(own), **reward_metrics(own)}
-        if lengths := [
-            one.length for samples in own for one in samples.group.outcomes or samples.group.turns
-        ]:
+        groups_of_source = [samples.group for samples in own]
+        if lengths := [one.length for group in groups_of_source for one in group.outcomes or group.turns]:
             found["length/mean"] = sum(lengths) / len(lengths)
         metrics |= {f"source/{name}/{key}": value for key, value in found.items()}
     return metrics

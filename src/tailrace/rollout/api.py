@@ -12,6 +12,7 @@ import msgspec
 from tailrace._checks import one_of, real_number, whole_number
 from tailrace.batch import Batch
 from tailrace.errors import DeadlineError, InputError, RolloutError
+from tailrace.rollout import options
 from tailrace.rollout.accounts import Accounts
 from tailrace.rollout.agent import Agent
 from tailrace.rollout.assemble import Assembler, Numbering
@@ -25,14 +26,7 @@ from tailrace.rollout.engine import Engine, Sampling
 from tailrace.rollout.handover import Handover
 from tailrace.rollout.meter import Load
 from tailrace.rollout.mixtures import open_source
-from tailrace.rollout.options import (
-    RowSampling,
-    Samplings,
-    check_options,
-    checked_agents,
-    checked_samplings,
-    row_reader,
-)
+from tailrace.rollout.options import RowSampling, Samplings
 from tailrace.rollout.order import Order
 from tailrace.rollout.scores import GroupFunction, Scoring
 from tailrace.rollout.session import Session
@@ -42,7 +36,8 @@ from tailrace.rollout.stream import Stream
 from tailrace.rollout.threads import UserError, in_user_code
 from tailrace.rollout.transcript import Limits
 
-SECOND_KIND = 10**9  # the first `group` of `generate` after a stream, and of a stream after `generate`
+# Of `generate` and `stream`, the one that is called first numbers its groups from 0, and the other from here.
+SECOND_KIND = 10**9
 
 
 class Rollout(Control):
@@ -52,10 +47,11 @@ class Rollout(Control):
             for batch in rollout.stream(prompts, groups=64, score=score): ...
 
     A sample's random numbers follow from `seed`, its group and its number, wherever and whenever it runs.
-    `sampling` may be a function of a prompt's row. `max_staleness` is how many batches generation may run ahead,
-    and `policy` places the samples. With a `tokenizer`, rows have a decoded `response` and `sampling` may have
-    stop strings. `first_group` shifts the group numbers and ids, for rollouts whose rows will be joined.
-    `patience` is the seconds for which an engine may be silent, and `peak_flops` a device's peak, for `mfu`.
+    `sampling` may be a function of a prompt's row, and `policy` places the samples on the engines.
+    `max_staleness` is how many batches generation may run ahead: with 1, batch 5 is sampled while you train on 4.
+    With a `tokenizer`, rows have a decoded `response` and `sampling` may have stop strings. `first_group` shifts
+    the group numbers and ids, for rollouts whose rows will be joined. `patience` is the seconds for which an
+    engine may be silent, and `peak_flops` a device's peak, for the metric `mfu`.
 
     With an `agent`, a function of an `Episode` and its prompt's row, a sample is as many turns as that takes
     within `limits`. `tool_format` names or describes the model's tool calls, where its template does not show
@@ -85,13 +81,13 @@ class Rollout(Control):
         if tokenizer is not None and (isinstance(tokenizer, bytes) or not hasattr(tokenizer, "decode")):
             raise InputError(f"tokenizer must be a transformers tokenizer, not {tokenizer!r:.80}")
         self._tokenizer, self._first_group = tokenizer, whole_number("first_group", first_group, 0)
-        self._samplings = checked_samplings(sampling, Samplings(Sampling()), tokenizer)
-        self._agents = checked_agents(agent, limits, tokenizer, tool_format, endpoint)
+        self._samplings = options.checked_samplings(sampling, Samplings(Sampling()), tokenizer)
+        self._agents = options.checked_agents(agent, limits, tokenizer, tool_format, endpoint)
         self._seed = whole_number("seed", seed, 0)
         self._max_staleness = whole_number("max_staleness", max_staleness, 0)
-        self._resume: Position | None = None
-        self._shuffle = False  # the stream's
-        self._leading: Kind | None = None
+        self._resume: Position | None = None  # a loaded state's, until a stream goes on from it
+        self._shuffle = False  # whether the latest stream shuffles
+        self._leading: Kind | None = None  # the kind of call that came first
         self._generated = 0  # groups that `generate` has issued
         self._accounts = Accounts()
 
@@ -102,17 +98,17 @@ class Rollout(Control):
 
     @property
     def metrics(self) -> dict[str, float]:
-        """A flat account of the latest batch that this thread got, or if it got none, that any did."""
+        """Numbers for the latest batch, such as "reward/mean". A thread that has had a batch sees its own."""
         return self._accounts.latest().metrics
 
     @property
     def failures(self) -> dict[int, str]:
-        """The reason for each group that failed on the way to that batch."""
+        """The reason for each group that failed on the way to the latest batch, by its `group`."""
         return self._accounts.latest().failures
 
     @property
     def loads(self) -> list[Load]:
-        """(seconds, engine, running samples) at each change on the way to that batch."""
+        """(seconds, engine, running samples) at each change of load on the way to the latest batch."""
         return self._accounts.latest().loads
 
     def generate(
@@ -138,9 +134,9 @@ class Rollout(Control):
         one_of("on_error", on_error, ("raise", "skip"))
         n = self._n if n is None else whole_number("n", n, 1)
         seed = None if seed is None else whole_number("seed", seed, 0)
-        samplings = checked_samplings(sampling, self._samplings, self._tokenizer)
-        check_options(timeout, score=score)
-        if self._agents and in_user_code():  # its episodes could wait for ever for the caller's place or loop
+        samplings = options.checked_samplings(sampling, self._samplings, self._tokenizer)
+        options.check_options(timeout, score=score)
+        if self._agents and in_user_code():  # the new episodes could wait for ever for the one that calls
             raise InputError("with an agent, `generate` cannot be called from the agent or from a `score`")
         if score is not None and in_user_code():
             raise InputError("a `score` may call `generate`, but not with a `score` of its own")
@@ -194,13 +190,13 @@ class Rollout(Control):
         chooses among the prompts. `epochs=None` never ends. The stream gives up once `max_filtered` groups in a
         row were dropped, or a share of `max_failed` has failed. After `timeout` or Ctrl-C it can be asked again.
         """
-        check_options(timeout, score=score, keep=keep)
+        options.check_options(timeout, score=score, keep=keep)
         groups = whole_number("groups", groups, 1)
         epochs = None if epochs is None else whole_number("epochs", epochs, 1)
         max_filtered = max(256, 10 * groups) if max_filtered is None else max_filtered
         max_filtered = whole_number("max_filtered", max_filtered, 0)
         max_failed, shuffle = real_number("max_failed", max_failed, 0, 1), bool(shuffle)
-        samplings = checked_samplings(sampling, self._samplings, self._tokenizer)
+        samplings = options.checked_samplings(sampling, self._samplings, self._tokenizer)
         check_curriculum(curriculum)
         prompts, only, first_sample = prompts if isinstance(prompts, Subset) else (prompts, None, 0)
         source, read = self._source(prompts, samplings)
@@ -250,7 +246,10 @@ class Rollout(Control):
         return Stream(handover)
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON. Every batch that was yielded counts as trained on; all else will be issued again."""
+        """Where the rollout stands, as plain JSON to save with a checkpoint and give to `load_state_dict`.
+
+        Every batch that was yielded counts as trained on; all else will be issued again.
+        """
         loop, runtime = self._started or self._start()
         at = self._resume
         if at is None and (session := self._accounts.stream):
@@ -282,7 +281,7 @@ class Rollout(Control):
         return dict(msgspec.to_builtins(state))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The next `stream` goes on from the state. Whatever weights the engines hold get its version number."""
+        """Have the next `stream` go on from a `state_dict`. The engines' present weights get its version number."""
         saved = read_state(state)
         require_same("seed", saved.seed, self._seed)
         require_same("n", saved.n, self._n)
@@ -291,10 +290,9 @@ class Rollout(Control):
             self._end_stream()
             loop.call(lambda: setattr(runtime.pool.versions, "number", saved.weights))
             self._generated, self._resume, self._accounts.stream = saved.generated, saved.stream, None
-            # Version 1 numbered both kinds from 0. The stream's numbers are the ones that a run has stored.
-            self._leading = saved.leading or (
-                "stream" if saved.stream else "generate" if saved.generated else None
-            )
+            # A state of version 1 has no `leading`. A stream then keeps its numbers, since a run has stored them.
+            implied: Kind | None = "stream" if saved.stream else "generate" if saved.generated else None
+            self._leading = saved.leading or implied
 
     def _end_stream(self) -> int:
         """Stop the open stream, if any. Returns the number from which the next one counts its groups."""
@@ -308,7 +306,7 @@ class Rollout(Control):
         """The checked prompts, and the function that reads one by its row."""
         pool = self._start()[1].pool
         source = open_source(prompts, context=pool.context, vocabulary=pool.vocabulary)
-        return source, row_reader(source, samplings, pool, self._tokenizer is not None)
+        return source, options.row_reader(source, samplings, pool, self._tokenizer is not None)
 
     def _numbering(self, kind: Kind, counts: Sequence[int], seed: int | None = None) -> Numbering:
         self._leading = self._leading or kind
@@ -355,22 +353,16 @@ class Rollout(Control):
             runtime.open(session)
             return session
 
-        return Handover(
-            loop.call(open_session),
-            loop,
-            runtime,
-            self._accounts,
-            timeout,
-            lambda: self._pauser == get_ident(),
-        )
+        session = loop.call(open_session)
+        return Handover(session, loop, runtime, self._accounts, timeout, lambda: self._pauser == get_ident())
 
 
-def _batching(assembler: Assembler, *, scored: bool, **options: Any) -> Batching:
+def _batching(assembler: Assembler, *, scored: bool, **others: Any) -> Batching:
     return Batching(
         samples=assembler.n + assembler.baseline,
         budget=assembler.sampling.max_new_tokens,
         context=assembler.source.context,
         agents=assembler.agents,
         scored=scored or assembler.agents,
-        **options,
+        **others,
     )

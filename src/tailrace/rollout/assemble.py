@@ -43,13 +43,16 @@ class Samples:
 class _Row(NamedTuple):
     samples: Samples
     sample: int
-    number: int  # the chain's, in its episode
+    number: int  # of the chain in its episode
     chain: Chain
 
 
 @dataclass(frozen=True, kw_only=True)
 class Numbering:
-    """What a group's number in its call stands for. Stored runs depend on these ids and seeds."""
+    """A group's `group` value, ids and seeds, from its number in its call. Stored runs depend on these.
+
+    After a `generate` of 40 prompts, the next one's group 0 has the count 40, and its sample 1 the id "g40-1".
+    """
 
     kind: Kind
     counts: Sequence[int]  # for each number: how many groups calls of this kind had issued before it
@@ -74,13 +77,15 @@ class Numbering:
 
 @dataclass(frozen=True, kw_only=True)
 class Assembler:
+    """What is fixed for one call, and the batches that follow from it."""
+
     source: Source
     numbering: Numbering
     n: int
     baseline: bool
     agents: bool
     sampling: Sampling  # the call's, which a prompt's own may replace
-    logprobs: str  # their kind under that sampling
+    logprobs: str  # the kind of logprobs that the engines give under `sampling`
     tokenizer: Tokenizer | None
 
     def batch(self, groups: Sequence[Samples]) -> Batch:

@@ -57,12 +57,12 @@ class Chain:
     text: str | None = None  # its tokens, once they have been decoded
 
     def mark(self, version: int) -> None:
-        """The tokens from here on come from these weights."""
+        """Note that the tokens from here on come from this version of the weights."""
         if not self.versions or self.versions[-1][0] != version:
             self.versions.append((version, len(self.tokens)))
 
     def extend(self, glue: Sequence[int], version: int, turn: "Chain") -> None:
-        """Add tokens that the model did not write, under `version`, and then a turn."""
+        """Add `glue`, the tokens between two turns that the model did not write, and then the later turn."""
         if glue:
             self.mark(version)
             self.tokens.extend(glue)
@@ -73,7 +73,7 @@ class Chain:
         self.engine, self.turns = turn.engine, self.turns + 1
 
     def spans(self) -> list[tuple[int, int]]:
-        """(weights, tokens from them) along the response."""
+        """(version, count of tokens) along the response: `versions` [(3, 0), (4, 5)] of 7 give [(3, 5), (4, 2)]."""
         ends = [*(offset for _, offset in self.versions), len(self.tokens)][1:]
         return [(version, end - offset) for (version, offset), end in zip(self.versions, ends, strict=True)]
 
@@ -85,17 +85,17 @@ class Chain:
 
 @dataclass(eq=False, slots=True)
 class Completion:
-    """A turn's side of tokens. It outlives the requests that an engine's fault or new weights interrupt."""
+    """The tokens of a turn, of which the scheduler knows only the number. They outlive an interrupted request."""
 
     turn: Turn
     chain: Chain
     seed: int
     sampling: Sampling
     tokenizer: Tokenizer | None
-    finished: Callable[[Turn], object]
+    finished: Callable[[Turn], object]  # called once the turn has its finish reason
 
     def request(self, request_id: str, interval: int, known: dict[int, int]) -> Request:
-        """`known` has one object for each token id, so that a request costs 8 bytes a token and not 40."""
+        """The request for the rest of the turn. `known` interns token ids, which then cost 8 bytes each, not 40."""
         chain, tokens = self.chain, self.chain.tokens
         return Request(
             id=request_id,
@@ -135,7 +135,7 @@ class Completion:
             text = tokenizer.decode((earlier + new[:count]).tolist(), skip_special_tokens=False)
             return any(stop in text for stop in stops)
 
-        # The new tokens may end inside a character, which some decoders let spoil the three bytes before it.
+        # If the last token ends inside a character, some decoders garble up to three bytes before it too.
         if not any(map(stopped, {len(new), *range(max(len(new) - 3, 1), len(new))})):
             return None
         return next(count for count in range(1, len(new) + 1) if stopped(count))

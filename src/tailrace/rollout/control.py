@@ -11,7 +11,7 @@ from pathlib import Path
 from threading import RLock, get_ident
 from typing import TYPE_CHECKING, Any, Self
 
-from tailrace._checks import real_number
+from tailrace._checks import instance_of, real_number
 from tailrace.errors import InputError, RolloutError
 from tailrace.rollout.agent import Agents
 from tailrace.rollout.core import policies
@@ -92,12 +92,12 @@ class Control:
         """A block in which no engine has work, for changing weights your own way. It counts as a new version."""
         loop, runtime = self._start()
         loop.run(runtime.updates.begin_sync())
-        self._pauser, well = get_ident(), False
+        self._pauser, succeeded = get_ident(), False
         try:
             yield
-            well = True
+            succeeded = True
         finally:
-            self._end_block(lambda: runtime.updates.end_sync(well))
+            self._end_block(lambda: runtime.updates.end_sync(succeeded))
 
     @contextmanager
     def asleep(self) -> Iterator[None]:
@@ -147,8 +147,7 @@ class Control:
 
     def add_engine(self, engine: Engine) -> int:
         """Start one more engine, on the current weights. Returns its number."""
-        if not isinstance(engine, Engine):
-            raise InputError(f"engine must be an Engine, not {engine!r:.80}")
+        instance_of("engine", engine, Engine, "an Engine")  # type: ignore[type-abstract]
         loop, runtime = self._start()
         if loop.clock.virtual and not engine.virtual:
             raise InputError("a real engine cannot join a pool that runs in virtual time")
@@ -166,7 +165,7 @@ class Control:
         return loop.call(runtime.progress)
 
     def _end_block(self, work: Callable[[], Coroutine[object, None, None]]) -> None:
-        """Ctrl-C ends only the wait for `work`, which must finish for the engines to serve again."""
+        """Leave a `paused` or `asleep` block. Ctrl-C ends the wait for `work`, but not `work`: the engines need it."""
         self._pauser = None
         assert self._started is not None
         loop, runtime = self._started
@@ -178,7 +177,7 @@ class Control:
             loop.run(finish())
 
     def _start(self) -> tuple[Loop, Runtime]:
-        if self._started and self._started[0].forked:  # before the lock, which the parent may have held
+        if self._started and self._started[0].forked:  # checked first: a fork may have copied a held lock
             raise RolloutError(FORKED)
         with self._lock:
             if self._closed:

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from tailrace._checks import describe, real_number, whole_number
+from tailrace._checks import real_number, whole_number
 from tailrace._prompt_rows import Row
 from tailrace.batch import Batch
 from tailrace.errors import FormatError, InputError, RolloutError
@@ -28,6 +28,7 @@ from tailrace.rollout.core.batching import Batching, Delivery
 from tailrace.rollout.core.records import Prompt
 from tailrace.rollout.order import Order
 from tailrace.rollout.scores import sample_rewards
+from tailrace.rollout.sources import read_or_fault
 from tailrace.rollout.state import Selected
 from tailrace.rollout.virtual import Owner
 
@@ -159,14 +160,14 @@ class Selection:
 
     def choose(self, until: int, owner: Owner) -> tuple[int, bool]:
         """Ask `wants` until group number `until`. Returns the groups chosen in all, and whether they are the last."""
-        patience, unwanted = max(UNWANTED_EPOCHS * len(self._assembler.source), UNWANTED_PROMPTS), 0
+        limit, unwanted = max(UNWANTED_EPOCHS * len(self._assembler.source), UNWANTED_PROMPTS), 0
         while self._settled + len(self._chosen) < until and not (self._exhausted or owner.closed):
             prompt = self._prompt_at(self._next)
             if prompt.fault or prompt.skipped or self._wants(prompt):
                 self._prompts[self._next], unwanted = prompt, 0
                 self._chosen.append(self._next)
-            elif (unwanted := unwanted + 1) > patience and self._order.length is None:
-                raise RolloutError(f"the curriculum has wanted none of the last {patience:,} prompts")
+            elif (unwanted := unwanted + 1) > limit and self._order.length is None:
+                raise RolloutError(f"the curriculum has wanted none of the last {limit:,} prompts")
             self._next += 1
         return self._settled + len(self._chosen), self._exhausted
 
@@ -229,7 +230,4 @@ class Selection:
         return {"prompt_index": row, "epoch": epoch}
 
     def _prompt_at(self, position: int) -> Prompt:
-        try:
-            return self._read(self._order.at(position).row)
-        except Exception as error:  # a bad row must fail only its own group
-            return Prompt(-1, None, (), fault=describe(error))
+        return read_or_fault(self._read, self._order.at(position).row)

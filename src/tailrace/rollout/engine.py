@@ -15,6 +15,8 @@ from tailrace.weights import Weights
 class Sampling:
     """How tokens are drawn. Temperature 0 is greedy; `top_k=None` and `top_p=1` keep every token.
 
+        tr.Rollout(engines, sampling=tr.Sampling(max_new_tokens=1024, temperature=0.7))
+
     A sample ends on one of `stop_tokens`, or on the model's own end tokens unless `ignore_eos`.
     It also ends on the token that completes one of the strings in `stop`, which needs the rollout's
     `tokenizer`. The token that ends it is part of the response.
@@ -108,11 +110,11 @@ class Specs:
     device: str | None = None  # as in torch.cuda.get_device_name
     flops_per_token: float | None = None  # of one forward pass
     model: str | None = None  # the name or the folder that its weights came from
-    instance: str | None = None  # the same after another `start` only if it has kept its weights
+    instance: str | None = None  # names the server's process: if it changes, the weights were lost
     restart_seconds: float | None = None  # how long a restart is waited for, if it runs a process of its own
 
     def meaning(self, sampling: Sampling) -> str:
-        """The kind of its logprobs. Under a sampling that leaves nothing to tell them apart, it is the usual one."""
+        """The kind of its logprobs under a sampling. At temperature 1, say, "raw" ones are "after_temperature"."""
         same = {
             "raw": sampling.temperature in (0, 1),
             "processed": sampling.top_k is None and sampling.top_p == 1,
@@ -121,7 +123,10 @@ class Specs:
 
 
 class Engine(ABC):
-    """The base of every engine. A rollout calls all of these on one event loop, in a thread of its own."""
+    """The base of every engine. A subclass needs only `generate`, which yields a `Result` for each few tokens.
+
+    A rollout calls all of these methods on one event loop, in a thread of its own, so none may block.
+    """
 
     virtual = False  # true where it only ever waits on the loop's timers, so that time can be skipped
 

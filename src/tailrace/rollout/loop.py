@@ -44,7 +44,7 @@ class Loop:
     ) -> T:
         """Wait for `work`. A deadline or Ctrl-C cancels it. `waited` says what a deadline was missed for."""
         wait = _Wait(work)
-        self._waits.add(wait)  # before the check, so that a loop that ends after it lets this wait go
+        self._waits.add(wait)  # first, so that a loop that ends just after the check below still releases it
         try:
             if self._ended or self.forked or threading.current_thread() is self._thread:
                 work.close()
@@ -68,7 +68,7 @@ class Loop:
         return self.run(work())
 
     def post(self, function: Callable[[], object]) -> None:
-        """Have it called soon, if the loop still runs. Safe in a finalizer, on any thread."""
+        """Have the loop call a function soon, if it still runs. Safe in a finalizer, on any thread."""
         if not self.forked:
             post(self._loop, function)
 

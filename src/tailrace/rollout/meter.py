@@ -17,24 +17,10 @@ HISTORY = 200_000  # changes of load kept for a report; more are thinned out
 
 # Dense bfloat16 TFLOP/s from the makers' data sheets. The first name found in a device's name counts.
 PEAK_TFLOPS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H800": 989,
-    "H200": 989,
-    "H20": 148,
-    "GB200": 2500,
-    "B200": 2250,
-    "A100": 312,
-    "A800": 312,
-    "A10": 125,
-    "L40S": 362,
-    "L40": 181,
-    "L4": 121,
-    "RTX 4090": 165,
-    "MI300X": 1307,
-}
+    "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H800": 989, "H200": 989, "H20": 148,
+    "GB200": 2500, "B200": 2250, "A100": 312, "A800": 312, "A10": 125,
+    "L40S": 362, "L40": 181, "L4": 121, "RTX 4090": 165, "MI300X": 1307,
+}  # fmt: skip
 
 
 def peak_flops(device: str | None) -> float | None:
@@ -50,15 +36,13 @@ class Work:
     cached_tokens: int = 0
     steps: int = 0  # a forward pass counts once for each sample in it
     step_tokens: int = 0  # what those steps gave, which leaves out engines that do not report steps
-    update_seconds: float | None = None  # in which updates of the weights kept them idle
+    update_seconds: float | None = None  # for which updates of the weights have kept the engines idle
 
     def metrics(self, before: "Work") -> dict[str, float]:
-        """Those that are known, for the time since `before`."""
+        """The metrics that the engines' reports allow, for the time since `before`."""
         metrics: dict[str, float] = {}
-        prefill, cached = (
-            self.prefill_tokens - before.prefill_tokens,
-            self.cached_tokens - before.cached_tokens,
-        )
+        prefill = self.prefill_tokens - before.prefill_tokens
+        cached = self.cached_tokens - before.cached_tokens
         if self.prefill_tokens or self.cached_tokens:
             metrics |= {"prefill_tokens": prefill, "cached_tokens": cached}
         if prefill or cached:
@@ -71,6 +55,8 @@ class Work:
 
 
 class Reading(NamedTuple):
+    """The meter's totals at one moment. A batch's metrics come from the difference of two."""
+
     time: float
     idle: list[float]  # seconds with nothing to run, for each engine
     generated: list[int]
@@ -164,7 +150,7 @@ class Meter:
         return metrics
 
     def _thin(self) -> None:
-        """Halve the changes, or better: keep each engine's last in each of some equal spans of time."""
+        """Cut the history to half or less: divide it into equal spans, and keep each engine's last load in each."""
         first, spans = self._loads[0][0], max(HISTORY // 2 // len(self._engines), 1)
         span = (self._loads[-1][0] - first) / spans or 1.0
         last = {(load[1], (load[0] - first) // span): load for load in self._loads}

@@ -7,7 +7,7 @@ from tailrace._mixture import Mixture, with_source
 from tailrace._prompt_rows import ChatPrompt, Row
 from tailrace.errors import InputError
 from tailrace.rollout.core.records import Prompt
-from tailrace.rollout.sources import Source
+from tailrace.rollout.sources import Source, read_or_fault
 
 
 def open_source(prompts: object, *, context: int | None, vocabulary: int | None) -> Source:
@@ -46,23 +46,20 @@ class MixedSource(Source):
             prompt = self._sources[name].prompt(own)
         except InputError as error:
             raise InputError(f"source {name!r}: {error}") from None
-        return replace(prompt, row=row, cells=self._blank | with_source(name, prompt.cells))
+        return replace(prompt, row=row, cells=self._all_columns | with_source(name, prompt.cells))
 
     def chat(self, prompt: Prompt) -> ChatPrompt | None:
         name, own = self.mixture.locate(prompt.row)
         return self._sources[name].chat(replace(prompt, row=own))
 
     @cached_property
-    def _blank(self) -> Row:
+    def _all_columns(self) -> Row:
         """None for each column of any source, so that a batch has the same columns whichever sources it holds."""
         columns: Row = {}
         for name, source in self._sources.items():
             for row in range(min(len(source), 16)):  # the first good row stands for its source
-                try:
-                    prompt = source.prompt(row)
-                except Exception:  # a bad row must fail only its own group
-                    continue
-                if not prompt.skipped:
+                prompt = read_or_fault(source.prompt, row)
+                if not (prompt.fault or prompt.skipped):
                     columns |= dict.fromkeys(with_source(name, prompt.cells))
                     break
         return columns

@@ -23,8 +23,8 @@ RowSampling = Callable[[Row], Sampling | None]
 
 
 class Samplings(NamedTuple):
-    shared: Sampling
-    by_row: RowSampling | None = None  # where it gives None, `shared` applies
+    shared: Sampling  # of every row that has none of its own
+    by_row: RowSampling | None = None  # the user's function, which may return None
 
 
 def checked_agents(

@@ -10,19 +10,8 @@ from tailrace._checks import describe
 from tailrace.errors import EngineError, InputError, RolloutError
 from tailrace.rollout.agent import Agents, run_episode
 from tailrace.rollout.chain import Completion
+from tailrace.rollout.core import scheduler
 from tailrace.rollout.core.records import Call, EngineState, Group, Turn
-from tailrace.rollout.core.scheduler import (
-    BatchClosed,
-    Begin,
-    Command,
-    Fetch,
-    GroupReady,
-    Scheduler,
-    Score,
-    Start,
-    Stop,
-    Withdraw,
-)
 from tailrace.rollout.curriculum import Selection
 from tailrace.rollout.engine import Engine, Request, Sampling
 from tailrace.rollout.meter import Meter, Reading
@@ -37,30 +26,32 @@ from tailrace.rollout.virtual import Clock
 T = TypeVar("T")
 
 CANCEL_SECONDS = 5
-# An event costs the driver the same whatever it holds, so servers hold tokens back as the load grows.
+# A result costs the driver the same however many tokens it has. So with 256 turns running, engines send 8 at a time.
 TURNS_PER_HELD_TOKEN = 32
 LONGEST_INTERVAL = 32
-LONGEST_INTERVAL_WITH_STOPS = 8  # a stop string that spans two requests is seen only here
+LONGEST_INTERVAL_WITH_STOPS = 8  # an engine may miss a stop string, and runs on until its tokens arrive here
 
 
 class Runtime:
+    """The shell of one rollout: it tells the scheduler what engines, prompts and scores do, and obeys it."""
+
     def __init__(
         self, clock: Clock, policy: str, patience: float, peak: float | None, agents: Agents | None
     ) -> None:
         self._agents = agents
-        self.scheduler = Scheduler([], policy)
-        self.pool = Pool(self.scheduler, patience, self._pool_changed, self._promised)
+        self.scheduler = scheduler.Scheduler([], policy)
+        self.pool = Pool(self.scheduler, patience, self._notify, self._logprob_kinds)
         self.updates = Updates(self, patience)
         self.user = UserCode(clock, patience)
         self._clock, self._peak, self._patience = clock, peak, patience
         self._sessions: dict[Call, Session] = {}
         self._running: dict[Turn, asyncio.Task[None]] = {}
-        self._token_objects: dict[int, int] = {}
-        self._interval = 1
-        self._finished = 0
-        self._due = False
-        self._news = asyncio.Event()
-        self._broken: BaseException | None = None
+        self._token_objects: dict[int, int] = {}  # see `Completion.request`
+        self._interval = 1  # for new requests
+        self._finished = 0  # samples
+        self._wake_pending = False
+        self._changed = asyncio.Event()  # set whenever a condition that `_until` waits for may have come true
+        self._error: BaseException | None = None  # what every wait raises from now on
         clock.engines_busy = lambda: (
             bool(self._running) or self.scheduler.paused or not self.scheduler.serving
         )
@@ -111,8 +102,7 @@ class Runtime:
         self.scheduler.close(session.batching)
         self._sessions.pop(session.batching, None)
         session.close()
-        self._news.set()
-        self.wake()
+        self._notify()
 
     async def pause(self) -> None:
         if self.scheduler.paused:
@@ -156,13 +146,13 @@ class Runtime:
         return {"seconds": reading.time, "samples": self._finished, "engines": engines}
 
     async def close(self) -> None:
-        self._break(RolloutError("the rollout is closed"))
+        self._fail(RolloutError("the rollout is closed"))
         for session in self._sessions.values():
             session.close()
-        await asyncio.sleep(0)  # in which episodes learn of it, and answer their agents' open turns
+        await asyncio.sleep(0)  # lets the cancelled episodes answer their agents' open turns
         tasks = list(self._running.values())
         for task in tasks:
-            if not task.cancelling():  # a second time would cut short its word to the engine
+            if not task.cancelling():  # a second cancellation would interrupt its call of `engine.cancel`
                 task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await asyncio.gather(self.pool.close(), self.user.close())
@@ -177,9 +167,9 @@ class Runtime:
             self.wake()
 
     async def _on_reader(self, session: Session, function: Callable[[], T]) -> T | None:
-        """Its result, or None if the session is closed first."""
+        """Call a function on the session's reader thread. Returns None if the session is closed first."""
         future = session.reader.call(function)
-        future.add_done_callback(lambda _: self._news.set())
+        future.add_done_callback(lambda _: self._changed.set())
         try:
             await self._until(lambda: future.done() or session.owner.closed)
             return future.result() if future.done() else None
@@ -187,87 +177,80 @@ class Runtime:
             future.cancel()
 
     async def _until(self, ready: Callable[[], bool]) -> None:
-        while not self._broken and not ready():
-            self._news.clear()
-            await self._news.wait()
-        if self._broken:
-            raise self._broken
+        while not self._error and not ready():
+            self._changed.clear()
+            await self._changed.wait()
+        if self._error:
+            raise self._error
 
-    def _promised(self) -> list[tuple[Sampling, str]]:
-        return [
-            (session.assembler.sampling, session.assembler.logprobs) for session in self._sessions.values()
-        ]
+    def _logprob_kinds(self) -> list[tuple[Sampling, str]]:
+        """Each open call's sampling and kind of logprobs, which an engine that joins must match."""
+        return [(one.assembler.sampling, one.assembler.logprobs) for one in self._sessions.values()]
 
-    def _pool_changed(self) -> None:
-        self._news.set()
+    def _notify(self) -> None:
+        self._changed.set()
         self.wake()
 
-    def _break(self, error: BaseException) -> None:
-        self._broken = self._broken or error
-        self._news.set()
+    def _fail(self, error: BaseException) -> None:
+        self._error = self._error or error
+        self._changed.set()
 
     def wake(self) -> None:
         """Carry out commands once this pass of the loop has brought all its events."""
-        if not self._due:
-            self._due = True
+        if not self._wake_pending:
+            self._wake_pending = True
             self._loop.call_soon(self._carry_out)
 
     def _carry_out(self) -> None:
-        self._due = False
+        self._wake_pending = False
         try:
-            while not self._broken and (commands := self.scheduler.commands()):
-                # At a token a second or more, what is held back still comes within `patience`.
+            while not self._error and (commands := self.scheduler.commands()):
+                # The bound by `patience` keeps an engine that makes a token a second from seeming silent.
                 load = (len(self._running) + len(commands)) // TURNS_PER_HELD_TOKEN
                 self._interval = max(min(load, LONGEST_INTERVAL, int(self._patience) // 2), 1)
                 for command in commands:
-                    self._obey(command)
-        except Exception as error:  # nobody awaits a callback, so the waiting users must be told
-            self._break(error)
+                    self._execute(command)
+        except Exception as error:  # nobody awaits this callback, so the error goes to the waiting callers
+            self._fail(error)
 
-    def _obey(self, command: Command) -> None:
+    def _execute(self, command: scheduler.Command) -> None:
+        sessions = self._sessions
         match command:
-            case Start(turn, state):
-                self._start(self._sessions[turn.group.call].completion(turn), state)
-            case Begin(group) if group.verdict is None:
+            case scheduler.Start(turn, state):
+                self._start(sessions[turn.group.call].completion(turn), state)
+            case scheduler.Begin(group) if group.verdict is None:
                 for index in range(group.call.samples):
-                    self._sessions[group.call].spawn(
-                        self._episode(self._sessions[group.call], group, index), group
-                    )
-            case Stop(turn) if turn in self._running:
+                    sessions[group.call].spawn(self._episode(sessions[group.call], group, index), group)
+            case scheduler.Stop(turn) if turn in self._running:
                 self._running[turn].cancel()
-            case Fetch(batching, numbers):
-                self._sessions[batching].spawn(self._fetch(self._sessions[batching], numbers))
-            case Score(group) if group.verdict is None:
-                self._sessions[group.call].spawn(self._judge(self._sessions[group.call], group), group)
-            case Withdraw(group) if group.call in self._sessions:
-                self._sessions[group.call].withdraw(group)
-                if self._sessions[group.call].batching.needs_choices:
-                    self._news.set()
-            case GroupReady(group) if group.call in self._sessions:
-                self._sessions[group.call].place(group)
-                self._news.set()
-            case BatchClosed(batching, delivery) if batching in self._sessions:
-                self._sessions[batching].close_batch(delivery)
-                self._news.set()
+            case scheduler.Fetch(batching, numbers):
+                sessions[batching].spawn(self._fetch(sessions[batching], numbers))
+            case scheduler.Score(group) if group.verdict is None:
+                sessions[group.call].spawn(self._judge(sessions[group.call], group), group)
+            case scheduler.Withdraw(group) if group.call in sessions:
+                sessions[group.call].withdraw(group)
+                if sessions[group.call].batching.needs_choices:
+                    self._changed.set()
+            case scheduler.GroupReady(group) if group.call in sessions:
+                sessions[group.call].place(group)
+                self._changed.set()
+            case scheduler.BatchClosed(batching, delivery) if batching in sessions:
+                sessions[batching].close_batch(delivery)
+                self._changed.set()
 
     async def _fetch(self, session: Session, numbers: range) -> None:
         try:
             self.scheduler.issue(session.batching, await session.read(numbers))
         except Exception as error:
             session.error = describe(error)
-            self._news.set()
+            self._changed.set()
         self.wake()
 
     async def _episode(self, session: Session, group: Group, index: int) -> None:
         assert self._agents is not None
         try:
             outcome = await run_episode(
-                self._agents,
-                self,
-                session.assembler,
-                session.owner,
-                session.samples(group),
-                index,
+                self._agents, self, session.assembler, session.owner, session.samples(group), index
             )
             self._finished += 1
             if group.verdict is None:
@@ -289,7 +272,9 @@ class Runtime:
 
     async def _run(self, completion: Completion, state: EngineState, request: Request) -> None:
         turn, member, work = completion.turn, self.pool.members[state.index], self.meter.work
-        counted = turn.length  # the tokens that are already in `work.step_tokens`, or not this request's
+        counted = (
+            turn.length
+        )  # up to here, its tokens are in `work.step_tokens` or came from earlier requests
         engine_finished = False  # else the request must be cancelled, as after a stop string
         try:
             async with aclosing(member.engine.generate(request)) as results:
@@ -306,7 +291,7 @@ class Runtime:
                         work.steps += result.steps
                         work.step_tokens += turn.length - counted
                         counted = turn.length
-                    if reason == "abort" and turn.length > request.offset:
+                    if reason == "abort" and turn.length > request.offset:  # without progress, it is a fault
                         return
                     if reason not in (None, "abort"):
                         turn.finish_reason = reason
@@ -340,7 +325,7 @@ class Runtime:
             completion.finished(turn)
         self.meter.observe(state, self._loop.time())
         if not state.running:
-            self._news.set()
+            self._changed.set()
         self.wake()
 
     async def _judge(self, session: Session, group: Group) -> None:

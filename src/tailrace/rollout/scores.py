@@ -42,7 +42,7 @@ def rewards_differ(group: Batch) -> bool:
 
 
 def reward_metrics(groups: Sequence[Samples]) -> dict[str, float]:
-    """An episode of several rows counts once."""
+    """The `reward/...` metrics of some groups. An episode of several rows counts once."""
     rewards = []
     for samples in groups:
         if samples.scores and (by_row := sample_rewards(samples.scores)):
@@ -92,7 +92,7 @@ class Scoring:
             user.use(score)
 
     def take_metrics(self) -> dict[str, float]:
-        """For all the groups that were scored since the last call, kept or not."""
+        """The `score/...` metrics of all groups that were scored since the last call, kept or not."""
         totals, self._totals = self._totals, Counter()
         names = ("seconds", "timeouts", "crashes") if self._score else ()
         return {f"score/{name}": totals[name] for name in names}
@@ -114,7 +114,9 @@ class Scoring:
             began = time.perf_counter()
             try:
                 answer = await self.user.coroutines.run(pending, self.owner, patience=self.user.patience)
-            except LoopLost:
+            except (
+                LoopLost
+            ):  # other code blocked the user's event loop, so score the group again on a new one
                 samples.scores = None
                 steps, answer = self._steps(samples), None
             self._count(seconds=time.perf_counter() - began)
@@ -132,7 +134,8 @@ class Scoring:
     def _count(self, **amounts: float) -> None:
         self._totals.update(amounts)
 
-    # The rest runs on the call's thread. It is a generator so that plain functions take one trip there in all.
+    # The rest runs on the scoring thread, as a generator that yields only what must be awaited on the engines' loop.
+    # So with plain functions, a group's `score` and `keep` cost one switch of threads in all.
 
     def _advance(self, steps: _Steps[bool], answer: object) -> _Pending | bool:
         try:
@@ -153,7 +156,9 @@ class Scoring:
                 f"baseline_{name}": pick(column, [0] * len(rows)) for name, column in baseline.items()
             }
             samples.scores = Batch(columns, ids=rows.ids)
-            if columns.keys() & rows.columns:  # a prompt's column makes way, and one of ours is an error
+            if (
+                columns.keys() & rows.columns
+            ):  # assembling again renames a prompt's column, or refuses the name
                 rows = assembler.batch([samples])
             elif self._keep is not None:
                 rows = rows.join(samples.scores)
@@ -191,7 +196,7 @@ class Scoring:
         """A `Scorer` gets each episode's last row. A function gets all, and may answer by row or by episode."""
         ends = rows.take(list(last_rows.values()))
         given = yield from self._apply(score, ends if isinstance(score, Scorer) else rows)
-        if _height(given) == len(ends) < len(rows):
+        if _row_count(given) == len(ends) < len(rows):
             places = [list(last_rows).index(episode) for episode in episodes]
             return {name: pick(column, places) for name, column in _columns(given, ends).items()}
         return _columns(given, rows)
@@ -203,7 +208,7 @@ class Scoring:
             began = time.perf_counter()
             try:
                 outcome = False if self.owner.closed else function(rows)
-            except StopIteration as error:  # which a generator would disguise
+            except StopIteration as error:  # which this generator would turn into a RuntimeError
                 raise UserError.of(error) from error
             self._count(seconds=time.perf_counter() - began)
         return (yield outcome) if inspect.isawaitable(outcome) else outcome
@@ -230,7 +235,7 @@ def _columns(given: object, rows: Batch) -> Columns:
     return dict(Batch(given, ids=rows.ids).items())
 
 
-def _height(given: object) -> int | None:
+def _row_count(given: object) -> int | None:
     """How many rows a `score` returned."""
     column = next(iter(given.values()), None) if isinstance(given, Mapping) else given
     return len(column) if isinstance(column, Sized) and getattr(column, "ndim", None) != 0 else None
@@ -247,12 +252,11 @@ def _rewards(given: object, count: int) -> torch.Tensor:
 
 
 def sample_rewards(rows: Batch) -> list[float] | None:
+    """Each row's reward, summed if it has one for each token. None without a `reward` column of numbers."""
     reward = dict(rows.items()).get("reward")
     if isinstance(reward, Ragged):
         return [row.double().sum().item() for row in reward]
     rewards = reward.tolist() if isinstance(reward, torch.Tensor) else reward
-    return (
-        list(rewards)
-        if rewards is not None and all(isinstance(one, int | float) for one in rewards)
-        else None
-    )
+    if rewards is None or not all(isinstance(one, int | float) for one in rewards):
+        return None
+    return list(rewards)

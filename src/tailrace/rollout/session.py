@@ -1,4 +1,8 @@
-"""One call of `generate` or `stream`: its prompts, its groups under way, and its batches until they are taken."""
+"""One call of `generate` or `stream`: its prompts, its groups under way, and its batches until they are taken.
+
+A kept group is *open* while it is sampled and scored, *placed* once it is sure to be in the forming batch, and
+*ready* with that whole batch. The user's thread *takes* a ready batch by making its bookmark the session's.
+"""
 
 import asyncio
 import itertools
@@ -9,7 +13,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from tailrace._checks import describe
 from tailrace.batch import Batch
 from tailrace.rollout.assemble import Assembler, Samples
 from tailrace.rollout.chain import Chain, Completion
@@ -18,6 +21,7 @@ from tailrace.rollout.core.records import Group, Prompt, Turn
 from tailrace.rollout.curriculum import Selection
 from tailrace.rollout.meter import Load, Reading
 from tailrace.rollout.scores import Scoring
+from tailrace.rollout.sources import read_or_fault
 from tailrace.rollout.state import Selected
 from tailrace.rollout.threads import Worker
 
@@ -34,20 +38,22 @@ class Bookmark:
 
 
 class Account(NamedTuple):
+    """What `Rollout` shows of a batch."""
+
     metrics: dict[str, float]
     failures: dict[int, str]
     loads: list[Load]
-    bookmark: Bookmark
 
 
 @dataclass(eq=False)
 class Ready:
-    """A closed batch. Its last two fields are kept once made, so that a take that Ctrl-C cuts short can be repeated."""
+    """A closed batch. Its last three fields are made once, so that a take that Ctrl-C cuts short can be repeated."""
 
     delivery: Delivery
-    placed: list[Samples]  # its groups, as their places became sure
+    placed: list[Samples]  # its groups, in the order in which they were placed
     filtered: list[Samples]  # for a curriculum: the groups that `keep` dropped on the way to it
     account: Account | None = None
+    bookmark: Bookmark | None = None
     batch: Batch | None = None
 
     @property
@@ -60,7 +66,7 @@ def in_issue_order(groups: list[Samples]) -> list[Samples]:
 
 
 class Session:
-    """The user's thread takes a batch by setting `bookmark`. All else happens on the engines' loop."""
+    """Only `bookmark` is set by the user's thread. All else happens on the engines' loop."""
 
     def __init__(
         self,
@@ -80,18 +86,14 @@ class Session:
         self._prompt, self._virtual = prompt, clock.virtual
         self._ready: deque[Ready] = deque()
         self._open: dict[Group, Samples] = {}
-        self._forming: list[Samples] = []
-        self._filtered: list[Samples] = []
+        self._forming: list[Samples] = []  # the placed groups
+        self._filtered: list[Samples] = []  # those that a curriculum has yet to see
         self._tasks: dict[Group | None, set[asyncio.Task[None]]] = {}
 
     async def read_all(self) -> None:
-        prompts: list[Prompt] = []
-        read, numbers = self._prompt, range(len(self.assembler.source))
-
-        def read_each() -> None:
-            prompts.extend(map(read, itertools.takewhile(lambda _: not self.owner.closed, numbers)))
-
-        await self.reader.call(read_each)
+        """Read every prompt now, so that a bad one raises before any work is spent."""
+        numbers = itertools.takewhile(lambda _: not self.owner.closed, range(len(self.assembler.source)))
+        prompts = await self.reader.call(lambda: list(map(self._prompt, numbers)))
         self._prompt = prompts.__getitem__
 
     def read(self, numbers: range) -> "asyncio.Future[list[Prompt]]":
@@ -143,7 +145,7 @@ class Session:
 
     def next_ready(self) -> Ready | None:
         """The oldest closed batch that the user has not taken."""
-        if self._ready and (account := self._ready[0].account) and account.bookmark is self.bookmark:
+        if self._ready and self._ready[0].bookmark is self.bookmark:
             for group in self._ready.popleft().delivery.groups:
                 group.turns = []  # turns point back at their group, a cycle that only the garbage collector frees
         return self._ready[0] if self._ready else None
@@ -161,12 +163,13 @@ class Session:
         return in_issue_order([*closed, *self._forming, *waiting])
 
     def waiting_for(self) -> str:
+        """What holds up the next batch, for a `DeadlineError`."""
         late = [group for group in self.batching.groups if group.verdict is None]
         names = [self.assembler.numbering.group(group.number) for group in late[:5]]
         causes = [f"{len(late)} groups are unfinished, starting with {names}"] if late else []
         if scoring := sum(not group.unfinished for group in late):
             causes.append(f"{scoring} of them are sampled, and wait for `score` or `keep`")
-        if acting := [name for group in late for name in self._acting(group)]:
+        if acting := [name for group in late for name in self._in_agent(group)]:
             causes.append(
                 f"{len(acting)} episodes are in their agent or wait to begin, starting with {acting[:5]}"
             )
@@ -184,26 +187,20 @@ class Session:
         self.scoring.close()
         self._ready.clear()
 
-    def _acting(self, group: Group) -> list[str]:
+    def _in_agent(self, group: Group) -> list[str]:
         """The ids of the group's unfinished episodes that have no turn open."""
         if not self.batching.agents or (samples := self._open.get(group)) is None:
             return []
         others = {*samples.returned, *(turn.index for turn in samples.completions)}
-        return [
-            self.assembler.numbering.id(group.number, i)
-            for i in range(self.batching.samples)
-            if i not in others
-        ]
+        name = partial(self.assembler.numbering.id, group.number)
+        return [name(index) for index in range(self.batching.samples) if index not in others]
 
     def _read(self, numbers: range) -> list[Prompt]:
-        """On the reader's thread."""
+        """These groups' prompts, or the first few if that is slow. It runs on the reader thread."""
         self.assembler.source.check_size()
         prompts, began = [], time.monotonic()
         for number in numbers:
-            try:
-                prompts.append(self._prompt(number))
-            except Exception as error:  # the sequence may be the user's own
-                prompts.append(Prompt(-1, None, (), fault=describe(error)))
+            prompts.append(read_or_fault(self._prompt, number))
             if self.owner.closed or (not self._virtual and time.monotonic() - began > READ_SECONDS):
                 break
         return prompts

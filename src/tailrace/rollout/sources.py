@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date
 from functools import cached_property
 from numbers import Number
@@ -12,6 +12,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 from uuid import UUID
 
+from tailrace._checks import describe
 from tailrace._prompt_rows import Cell, ChatPrompt, PromptRows, Row
 from tailrace.batch import Batch, Ragged
 from tailrace.errors import InputError, RolloutError
@@ -25,7 +26,7 @@ _ATOMS = (str, int, float, bytes, type(None))
 
 
 class Subset(NamedTuple):
-    """For the command, which asks for what a run folder lacks. A row's number is its `group`."""
+    """Only some rows of `prompts`: those that `tailrace rollout` has yet to sample. A row's index is its `group`."""
 
     prompts: Any
     rows: Sequence[int]
@@ -56,7 +57,7 @@ class Source:
             )
         self._rows = prompts.copy() if type(prompts) is list else prompts  # the caller may go on editing it
         self._size = len(self._rows)
-        self._read = prompts if isinstance(prompts, PromptRows) else None  # by `read_prompts`
+        self._table = prompts if isinstance(prompts, PromptRows) else None  # what `read_prompts` gives
 
     def __len__(self) -> int:
         return self._size
@@ -92,14 +93,18 @@ class Source:
         return digest.hexdigest()
 
     def prompt(self, row: int) -> Prompt:
-        cells = self._rows[row] if self._read is None else self._read.__tailrace_row__(row, self.context)
-        if self._read is not None and cells.get("prompt_ids", ()) is None:
+        cells = self._rows[row] if self._table is None else self._table.__tailrace_row__(row, self.context)
+        if self._table is not None and cells.get("prompt_ids", ()) is None:
             return Prompt(row, None, (), skipped=True)
         if not isinstance(cells, Mapping):
             cells = {"prompt_ids": cells}
         if "prompt_ids" not in cells:
             raise InputError(f"prompt {row} has no `prompt_ids`: give read_prompts a tokenizer")
-        tokens = self._tokens(row, cells["prompt_ids"])
+        tokens = checked_tokens(f"prompt {row}", cells["prompt_ids"], self.vocabulary)
+        if self.context is not None and len(tokens) >= self.context:
+            raise InputError(
+                f"prompt {row} has {len(tokens)} tokens, which leaves no room in a context of {self.context}"
+            )
         others = {name: cell for name, cell in cells.items() if name != "prompt_ids"}
         return Prompt(row, hash(tokens), tokens, others)
 
@@ -112,16 +117,16 @@ class Source:
         return {name: pick(self._batch[name], rows) for name in self._batch.columns if name != "prompt_ids"}
 
     def row(self, prompt: Prompt) -> Row:
-        """An agent's own copy of a prompt's columns."""
+        """A copy of a prompt's columns, for an agent, a curriculum or a `sampling` function."""
         cells = {name: column[0] for name, column in self.columns([prompt]).items()}
         return {"prompt_ids": list(prompt.tokens), **cells}
 
     def chat(self, prompt: Prompt) -> ChatPrompt | None:
         """What the chat template was given for a prompt, if it came from `read_prompts` as text or messages."""
-        return None if self._read is None else self._read.__tailrace_chat__(prompt.row)
+        return None if self._table is None else self._table.__tailrace_chat__(prompt.row)
 
     def messages(self, prompt: Prompt, tokenizer: Tokenizer | None) -> list[Row]:
-        """A prompt as chat messages, from its text, or else from tokens that no template has touched."""
+        """A prompt as chat messages, from its text, or else from its tokens if none of them is special."""
         if chat := self.chat(prompt):
             return chat.messages
         row = self.row(prompt)
@@ -138,13 +143,13 @@ class Source:
             )
         return [{"role": "user", "content": given}]
 
-    def _tokens(self, row: int, given: object) -> tuple[int, ...]:
-        tokens = checked_tokens(f"prompt {row}", given, self.vocabulary)
-        if self.context is not None and len(tokens) >= self.context:
-            raise InputError(
-                f"prompt {row} has {len(tokens)} tokens, which leaves no room in a context of {self.context}"
-            )
-        return tokens
+
+def read_or_fault(read: Callable[[int], Prompt], index: int) -> Prompt:
+    """A prompt, or one that says why it could not be read, so that a bad row fails only its own group."""
+    try:
+        return read(index)
+    except Exception as error:
+        return Prompt(-1, None, (), fault=describe(error))
 
 
 def pick(column: Column, rows: list[int]) -> Column:

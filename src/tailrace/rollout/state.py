@@ -31,12 +31,12 @@ class Position(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True):
     """A stream, as of the last batch that it yielded."""
 
     prompts: str  # the fingerprint of their tokens
-    cells: str | None = None  # and of their other columns
+    cells: str | None = None  # the fingerprint of their other columns
     shuffle: bool
-    first: int
-    settled: int
+    first: int  # how many groups earlier streams had settled
+    settled: int  # its groups that were delivered, filtered or failed
     batches: int
-    counts: dict[str, int]
+    counts: dict[str, int]  # its groups by state
     selected: Selected | None = None
 
     def require_same(self, source: Source, shuffle: bool, curriculum: object) -> None:
@@ -61,8 +61,8 @@ class State(msgspec.Struct, kw_only=True, frozen=True):
     version: int = VERSION
     seed: int
     n: int
-    weights: int
-    generated: int
+    weights: int  # their version
+    generated: int  # the groups that `generate` has issued
     stream: Position | None
     leading: Kind | None = None  # the kind of call that came first, and so numbers its groups from 0
 

@@ -21,7 +21,7 @@ from tailrace.rollout.session import in_issue_order
 class _Progress:
     """How far the user has come with one batch."""
 
-    placed: list[Samples] = field(default_factory=list)
+    placed: list[Samples] = field(default_factory=list)  # the groups that are sure to be in it
     given: int = 0  # how many of those have gone out in parts
     interrupted: bool = False  # the latest wait for it has raised
     batch: Batch | None = None  # once it is taken
@@ -61,7 +61,7 @@ class _Cursor:
         return len(progress.placed) > progress.given
 
     def _peek(self) -> Peeked:
-        """The next batch, unless the stream has given up."""
+        """Wait for the next batch without taking it. Raises if the stream has given up."""
         peeked = self.handover.peek()
         cause, counts, failures = peeked.delivery.error, peeked.delivery.counts, peeked.failures
         if not cause and failures and not counts["delivered"]:
@@ -77,7 +77,7 @@ class _Cursor:
 
 
 class Stream(Iterator[Batch]):
-    """The batches of `Rollout.stream`. Dropping it stops its work."""
+    """The batches of `Rollout.stream`. After a timeout or Ctrl-C it can be asked again; dropping it stops its work."""
 
     def __init__(self, handover: Handover) -> None:
         self._cursor = _Cursor(handover)
@@ -143,7 +143,7 @@ class Step(Iterator[Batch]):
     def _whole(self) -> Batch:
         if self._progress.batch is None and self._cursor:
             self._cursor.take()
-        if self._progress.batch is None:  # a plain end would pass off some of the groups as the batch
+        if self._progress.batch is None:  # StopIteration would let the parts so far pass for the whole batch
             raise RolloutError("this stream was closed before the step's batch was whole")
         self._cursor = None
         return self._progress.batch

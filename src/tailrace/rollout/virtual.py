@@ -16,7 +16,7 @@ Events = list[tuple[selectors.SelectorKey, int]]
 
 @dataclass(eq=False)
 class Owner:
-    """The call that some of the user's code works for."""
+    """The call of `generate` or `stream` on whose behalf some of the user's code runs."""
 
     closed: bool = False
     overdue: bool = False  # it is closed or has missed a deadline, so its code may be stuck
@@ -29,10 +29,10 @@ class Clock:
         self.virtual = virtual
         self.now = 0.0  # in virtual time
         self.waited = 0.0  # in real time: the seconds in which the engines' loop had nothing to do
-        # One flag for each blocked caller. True for a `score` that waits in `generate`, which needs the time.
+        # One flag for each blocked caller: True for a `score` that waits in `generate`, which lets time advance.
         self.callers: list[bool] = []
-        self.holds: dict[object, Owner] = {}  # work on other threads
-        # Async code that waits for the real world lets time pass only while the engines have a use for it.
+        self.holds: dict[object, Owner] = {}  # the user's code that is running, which stops virtual time
+        # Async code that waits for the real world, such as a socket. Time then passes only for busy engines.
         self.outside: dict[object, Owner] = {}
         self.engines_busy: Callable[[], bool] = bool
 
@@ -45,13 +45,14 @@ class Clock:
     def may_advance(self) -> bool:
         if any(self.callers):
             return True
-        held, outside = (
-            any(not owner.overdue for owner in each.values()) for each in (self.holds, self.outside)
-        )
+        held = any(not owner.overdue for owner in self.holds.values())
+        outside = any(not owner.overdue for owner in self.outside.values())
         return bool(self.callers) and not held and (not outside or self.engines_busy())
 
 
 class _Selector(selectors.DefaultSelector):
+    """Where the event loop would sleep until its next timer, this moves the virtual clock there instead."""
+
     def __init__(self, clock: Clock) -> None:
         super().__init__()
         self._clock = clock

@@ -19,11 +19,11 @@ Floats = NDArray[np.float64]
 REMEMBERED = 200_000  # prompts
 MEMORY = 1024  # roughly how many groups the mean and the variances look back on
 
-# A forecast is a few outcomes, finer towards the long end, since that decides when a batch ends.
+# A forecast is ten lengths, with the chances 1/4, 1/4, 1/4, 1/8, 1/16, ...: the long end decides when a batch ends.
 _EDGES = np.array([1, 0.75, *0.5 ** np.arange(1, 9), 0])
 CHANCES = -np.diff(_EDGES)
-_EXCEEDED = _EDGES[1:] + CHANCES / 2
-_LEVELS = np.linspace(-4, 4, 33, dtype=np.float32)  # in standard deviations
+_EXCEEDED = _EDGES[1:] + CHANCES / 2  # the chance that a turn outlasts each of the ten
+_LEVELS = np.linspace(-4, 4, 33, dtype=np.float32)  # a group's possible levels, in standard deviations
 _SCALE = math.sqrt(3) / math.pi  # of a logistic distribution with variance 1
 
 
@@ -31,8 +31,10 @@ class Lengths:
     def __init__(self) -> None:
         self._groups = self._turns = 0
         self._mean = 0.0
-        self._between = self._within = 0.5  # a vague guess, which counts as eight groups
-        self._earlier: OrderedDict[int, float] = OrderedDict()
+        self._between = self._within = (
+            0.5  # variances between and within groups; this guess counts as 8 groups
+        )
+        self._earlier: OrderedDict[int, float] = OrderedDict()  # each prompt's level when it was last issued
 
     def learn(self, group: Group) -> None:
         """A group has finished."""
@@ -72,20 +74,20 @@ class Lengths:
         # How well each level explains each group. An earlier issue counts as one more sibling.
         levels = mean + _LEVELS * math.sqrt(between)
         z = ((logs[:, None] - levels) / (_SCALE * math.sqrt(within))).clip(-80, 80)
-        outlived = -np.log1p(np.exp(z))
-        fit = np.add.reduceat(outlived + ~going[:, None] * (z + outlived), counts.cumsum() - counts)
+        log_survival = -np.log1p(np.exp(z))  # a finished turn has the density instead: z + 2 * this
+        fit = np.add.reduceat(log_survival + ~going[:, None] * (z + log_survival), counts.cumsum() - counts)
         earlier = np.array([self._earlier.get(hash(group.prompt.key), np.nan) for group in groups])
         fit = fit - _LEVELS**2 / 2 - np.fmax((earlier[:, None] - levels) ** 2, 0) / (2 * within)
-        belief = np.exp(fit - fit.max(axis=1, keepdims=True))
-        belief /= belief.sum(axis=1, keepdims=True)
-        level = (belief * levels).sum(axis=1)
-        level_variance = (belief * (levels - level[:, None]) ** 2).sum(axis=1)
+        posterior = np.exp(fit - fit.max(axis=1, keepdims=True))
+        posterior /= posterior.sum(axis=1, keepdims=True)
+        level = (posterior * levels).sum(axis=1)
+        level_variance = (posterior * (levels - level[:, None]) ** 2).sum(axis=1)
 
         # Quantiles of the length, given that it is above the present one.
         turns = [turn for turn in turns if turn.finish_reason is None]
         level = level.repeat(counts)[going, None]
         scale = (_SCALE * np.sqrt(within + level_variance)).repeat(counts)[going, None]
-        rarity = np.logaddexp(0, (logs[going, None] - level) / scale)
-        ends = np.exp(level + scale * (rarity + np.log(1 / _EXCEEDED - np.exp(-rarity))))
+        hazard = np.logaddexp(0, (logs[going, None] - level) / scale)
+        ends = np.exp(level + scale * (hazard + np.log(1 / _EXCEEDED - np.exp(-hazard))))
         budgets = np.array([turn.budget for turn in turns])
         return turns, np.maximum(np.minimum(ends, budgets[:, None]) - lengths[going, None], 1)

@@ -11,7 +11,7 @@ Verdict = Literal["kept", "filtered", "failed", "discarded"]
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    row: int
+    row: int  # its index in the call's prompts
     key: Hashable  # equal for equal prompts, so that a policy can remember them
     tokens: Sequence[int]
     cells: Mapping[str, object] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class Call:
     budget: int  # the most tokens in a turn
     agents: bool = False  # the shell submits each turn, and says when an episode has ended
     scored: bool = False  # a finished group waits for a verdict
-    formed: int = 0  # batches
+    formed: int = 0  # how many batches are complete, which is the number of the one that is forming
     asked: int = field(init=False, default=-1)  # the number of the latest batch that the user has asked for
 
 
@@ -54,7 +54,7 @@ class Group:
     # The turn of each sample. With an agent: each sample's latest turn, and any others that are unfinished.
     turns: list["Turn"] = field(default_factory=list)
     outcomes: list[Outcome] = field(default_factory=list)  # of an agent's episodes, as they end
-    unfinished: int = 0  # episodes
+    unfinished: int = 0  # how many of its samples have not ended
     started: int | None = None  # the latest batch that had been asked for when its first turn started
     verdict: Verdict | None = None
     reason: str = ""  # why it failed
@@ -65,16 +65,16 @@ class Turn:
     """One stretch of tokens that the model writes, over as many requests as it takes."""
 
     group: Group
-    index: int  # its sample's, among the siblings; a greedy baseline comes last
-    budget: int
-    length: int = 0
+    index: int  # of its sample in the group; a greedy baseline comes last
+    budget: int  # the most tokens that it may write
+    length: int = 0  # the tokens that it has written
     given: int = 0  # the length of its input
     running_on: "EngineState | None" = None
     engine: int = -1  # where it ran last, or where the turn that it continues did
     cached: int = 0  # how much of its input that engine had read before this turn
     dropped: bool = False  # its agent no longer waits for it
-    stopping: bool = False
-    moves: int = 0
+    stopping: bool = False  # a `Stop` has been sent, and it has not left its engine yet
+    moves: int = 0  # how often it has continued on another engine
     faults: int = 0  # requests that have failed since its last token
     refusals: tuple[int, ...] = ()  # the engines that would not take it
     finish_reason: str | None = None

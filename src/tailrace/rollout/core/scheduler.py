@@ -15,6 +15,8 @@ from tailrace.rollout.engine import Specs
 
 
 class Fetch(NamedTuple):
+    """Read the prompts of these groups."""
+
     batching: Batching
     numbers: range
 
@@ -56,7 +58,7 @@ class BatchClosed(NamedTuple):
 
 
 Command = Fetch | Begin | Start | Stop | Score | Withdraw | GroupReady | BatchClosed
-ATTEMPTS = 8  # in a row without a token, before a turn fails its group
+ATTEMPTS = 8  # a turn fails its group after this many requests in a row that gave no token
 
 
 class Scheduler:
@@ -65,34 +67,34 @@ class Scheduler:
         self.paused = False
         self.serving = len(self.engines)  # how many are up
         self._policy = policies.choose(policy)(self.engines)
-        self._changed: dict[Batching, None] = {}
+        self._changed: dict[Batching, None] = {}  # an ordered set: the calls to settle in `commands`
         self._commands: list[Command] = []
 
     def add(self, specs: Specs) -> EngineState:
         """A new engine, which is not up yet."""
         self.engines.append(EngineState(len(self.engines), specs, up=False))
-        self._policy.changed(self.engines[-1])
+        self._policy.engine_changed(self.engines[-1])
         return self.engines[-1]
 
     def set_up(self, engine: EngineState, up: bool) -> None:
         self.serving += up - engine.up
         engine.up = up
-        self._policy.changed(engine)
+        self._policy.engine_changed(engine)
 
     def evict(self, engine: EngineState) -> None:
         for turn in engine.running:
             self._stop(turn)
 
     def fault(self, turn: Turn, reason: str) -> None:
-        """A request has gone wrong. Its `end` follows."""
+        """A turn's request has failed. The shell calls `end` next."""
         turn.faults += 1
         if turn.faults >= ATTEMPTS:
             self.judge(turn.group, "failed", f"{ATTEMPTS} attempts failed, the last with: {reason}")
 
     def refuse(self, turn: Turn, reason: str) -> None:
-        """Its engine cannot serve it, though another may. Its `end` follows."""
+        """A turn's engine cannot serve it, though another may. The shell calls `end` next."""
         turn.refusals += (turn.engine,)
-        if len(turn.refusals) >= ATTEMPTS or not self._willing(turn):
+        if len(turn.refusals) >= ATTEMPTS or not self._other_engine(turn):
             self.judge(turn.group, "failed", reason)
 
     def ask(self, batching: Batching) -> None:
@@ -110,7 +112,7 @@ class Scheduler:
         self._changed[batching] = None
 
     def submit(self, turn: Turn) -> None:
-        """An agent asks for a turn. While it has none, it holds no place on any engine."""
+        """An agent asks for a turn, which replaces its sample's finished one in `group.turns`."""
         group = turn.group
         group.turns = [one for one in group.turns if one.index != turn.index or not one.finish_reason]
         group.turns.append(turn)
@@ -142,7 +144,7 @@ class Scheduler:
             turn.finish_reason = finish_reason
         elif turn.length == turn.budget:
             turn.finish_reason = "length"
-        self._policy.left(turn, engine)
+        self._policy.turn_ended(turn, engine)
         if not turn.wanted:
             return
         if turn.finish_reason is None:
@@ -151,7 +153,7 @@ class Scheduler:
             self.end_episode(group)
 
     def end_episode(self, group: Group, outcome: Outcome | None = None) -> None:
-        """Without an agent, an episode is its one turn, and has no outcome besides."""
+        """A sample has ended. Only an agent's has an `outcome`: any other is described by its one turn."""
         if outcome:
             group.outcomes.append(outcome)
         group.unfinished -= 1
@@ -193,22 +195,22 @@ class Scheduler:
         if self.serving and not self.paused:
             for turn, engine in self._policy.starts():
                 refused = engine.index in turn.refusals  # rare enough that no policy needs to know
-                self._start(turn, (refused and self._willing(turn)) or engine)
-            for turn in self._policy.moves():
+                self._start(turn, (refused and self._other_engine(turn)) or engine)
+            for turn in self._policy.stops():
                 self._stop(turn)
         commands, self._commands = self._commands, []
         return commands
 
     def _settle(self, batching: Batching) -> None:
-        news, discarded, again = batching.settle()
+        ready, discarded, reissued = batching.settle()
         self._commands += [
-            GroupReady(one) if isinstance(one, Group) else BatchClosed(batching, one) for one in news
+            GroupReady(one) if isinstance(one, Group) else BatchClosed(batching, one) for one in ready
         ]
         for group in discarded:
             self._withdraw(group)
         if batching.ended:
             self.close(batching)
-        self._launch([group for group in again if group.verdict is None])
+        self._launch([group for group in reissued if group.verdict is None])
         if numbers := batching.fetch():
             self._commands.append(Fetch(batching, numbers))
 
@@ -224,7 +226,8 @@ class Scheduler:
             else:
                 self._policy.put(groups)
 
-    def _willing(self, turn: Turn) -> EngineState | None:
+    def _other_engine(self, turn: Turn) -> EngineState | None:
+        """The engine with the most room, of those that have not refused the turn."""
         others = (engine for engine in self.engines if engine.up and engine.index not in turn.refusals)
         return max(others, key=lambda engine: engine.room, default=None)
 
@@ -246,5 +249,5 @@ class Scheduler:
     def _withdraw(self, group: Group) -> None:
         for turn in group.turns:
             self._stop(turn)
-        group.turns = []  # policies skip the ones that wait
+        group.turns = []  # a policy drops its waiting turns by itself, as they are no longer `wanted`
         self._commands.append(Withdraw(group))

@@ -13,7 +13,7 @@ Rank = tuple[int, ...]  # lower comes first
 class Policy(ABC):
     def __init__(self, engines: list[EngineState]) -> None:
         self.engines = engines
-        self.generated = 0  # tokens so far: the nearest thing to a clock
+        self.generated = 0  # tokens so far, on all engines; a policy has no other measure of time
 
     @abstractmethod
     def put(self, groups: list[Group]) -> None:
@@ -31,19 +31,19 @@ class Policy(ABC):
     def starts(self) -> Iterator[tuple[Turn, EngineState]]:
         """Yield the turns to start now. Each is on its engine by the time that the next is asked for."""
 
-    def left(self, turn: Turn, engine: EngineState) -> None:  # noqa: B027
+    def turn_ended(self, turn: Turn, engine: EngineState) -> None:  # noqa: B027
         """A turn has left an engine, finished or not."""
 
-    def changed(self, engine: EngineState) -> None:  # noqa: B027
+    def engine_changed(self, engine: EngineState) -> None:  # noqa: B027
         """An engine is new, or has gone up or down. One that is down has no room, and must get nothing."""
 
-    def moves(self) -> Iterable[Turn]:
+    def stops(self) -> Iterable[Turn]:
         """The running turns to interrupt."""
         return ()
 
 
 class Waiting:
-    """Turns by rank, lowest first. Calls take turns, so that none starves."""
+    """Waiting turns, lowest rank first within each call. Calls are served round-robin, so that none starves."""
 
     def __init__(self) -> None:
         self._heaps: dict[Call, list[tuple[Rank, int, Turn]]] = {}
@@ -67,10 +67,11 @@ class Waiting:
         return heapq.heappop(next(iter(self._heaps.values())))[2]
 
     def clear(self) -> None:
-        """Remove every turn, but remember whose turn it is."""
+        """Remove every turn, but keep the order of the calls."""
         self._heaps = {call: [] for call in self._heaps}
 
-    def pass_turn(self, call: Call) -> None:
+    def rotate(self, call: Call) -> None:
+        """Move a call that has just been served behind the others."""
         if call in self._heaps:
             self._heaps[call] = self._heaps.pop(call)
 
@@ -91,7 +92,9 @@ class Lightest:
             self.rebuild()
 
     def get(self) -> EngineState:
-        while True:
+        while (
+            True
+        ):  # an entry is never above its engine's load, so the top one is right once it is up to date
             noted, index = self._heap[0]
             load = self._load(self._engines[index])
             if load <= noted:

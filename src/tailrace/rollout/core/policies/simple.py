@@ -13,7 +13,7 @@ class Contiguous(Policy):
     def __init__(self, engines: list[EngineState]) -> None:
         super().__init__(engines)
         self._placed: deque[tuple[Turn, EngineState]] = deque()
-        self._first = 0
+        self._first = 0  # the engine that gets the next block
 
     def order(self, groups: list[Group]) -> list[Turn]:
         return [turn for group in groups for turn in group.turns]
@@ -23,7 +23,7 @@ class Contiguous(Policy):
         blocks = min(count, len(turns))
         for place, turn in enumerate(turns):
             self._placed.append((turn, self.engines[(self._first + place * blocks // len(turns)) % count]))
-        self._first += blocks  # or a trickle of replacements would all land on the first engines
+        self._first += blocks  # or groups that come one at a time would all go to the first engines
 
     def put_turn(self, turn: Turn) -> None:
         if turn.engine < 0:
@@ -47,7 +47,7 @@ class Contiguous(Policy):
 
 
 class Tiled(Contiguous):
-    """Blocks again, but of the prompts repeated without interleaving, so that siblings part."""
+    """As `Contiguous`, in the order a0 b0 a1 b1 rather than a0 a1 b0 b1, so that siblings run apart."""
 
     def order(self, groups: list[Group]) -> list[Turn]:
         return sorted(super().order(groups), key=lambda turn: turn.index)
@@ -77,10 +77,10 @@ class LeastInFlight(Policy):
     def put_back(self, turn: Turn) -> None:
         self._waiting.push(turn, (turn.group.number,))
 
-    def left(self, turn: Turn, engine: EngineState) -> None:
+    def turn_ended(self, turn: Turn, engine: EngineState) -> None:
         self._lightest.touch(engine)
 
-    def changed(self, engine: EngineState) -> None:
+    def engine_changed(self, engine: EngineState) -> None:
         self._lightest.touch(engine)
 
     def starts(self) -> Iterator[tuple[Turn, EngineState]]:
@@ -89,7 +89,7 @@ class LeastInFlight(Policy):
                 turn.cached and turn.engine >= 0 and not turn.length and self.engines[turn.engine].room > 0
             )
             yield self._waiting.pop(), self.engines[turn.engine] if sticks else engine
-            self._waiting.pass_turn(turn.group.call)
+            self._waiting.rotate(turn.group.call)
 
 
 class Queue(LeastInFlight):
@@ -110,4 +110,4 @@ class Queue(LeastInFlight):
                 if len(groups) > self._prompts:
                     break
                 yield self._waiting.pop(), engine
-            self._waiting.pass_turn(call)
+            self._waiting.rotate(call)

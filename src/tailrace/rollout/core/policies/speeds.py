@@ -6,16 +6,19 @@ from tailrace.rollout.core.lengths import Floats
 from tailrace.rollout.core.records import EngineState
 from tailrace.rollout.engine import Costs
 
-FADE = 1 - 1 / 64  # at each reading, so an engine that was left idle for being slow gets another chance
-NOISE = 1.5  # a smaller ratio of speeds counts as none
+FADE = (
+    1 - 1 / 64
+)  # what a reading keeps of the past, so that an engine left idle for being slow is tried again
+NOISE = 1.5  # an engine that is slower by less than this factor counts as quick
 
 
 class Speeds:
     def __init__(self, engines: list[EngineState], costs: Costs) -> None:
         self._engines, self._costs = engines, costs
         self._before = np.zeros((3, len(engines)))
-        self._done, self._owed = np.zeros((2, len(engines)))  # in seconds, by `costs`
-        self._lump = 0.0
+        # Each engine's work, and the busy engines' mean work over the same readings, in seconds by `costs`.
+        self._done, self._mean = np.zeros((2, len(engines)))
+        self._burst = 0.0  # the most work that one reading has lately shown
 
     def read(self) -> None:
         now = np.array(
@@ -27,14 +30,14 @@ class Speeds:
             running, tokens, _ = (before + now)[:, busy] / 2
             done = (now - before)[2, busy] * (costs.sequence + (costs.step + costs.token * tokens) / running)
             self._done *= FADE
-            self._owed *= FADE
+            self._mean *= FADE
             self._done[busy] += done
-            self._owed[busy] += done.mean()
-            self._lump = max(self._lump * FADE, done.max())
+            self._mean[busy] += done.mean()
+            self._burst = max(self._burst * FADE, done.max())
 
     def slowness(self) -> Floats:
         """How many times longer each engine takes than the quick ones."""
-        slack = 2 * self._lump + 1e-12  # tokens arrive in lumps, which must not pass for speed
-        ratios = (self._owed + slack) / (self._done + slack)
+        slack = 2 * self._burst + 1e-12  # tokens arrive in bursts, and one burst says nothing of speed
+        ratios = (self._mean + slack) / (self._done + slack)
         ratios /= np.sort(ratios)[len(ratios) // 4]
         return np.where(ratios > NOISE, ratios, 1.0)
