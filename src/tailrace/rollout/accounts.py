@@ -87,8 +87,7 @@ def _source_metrics(source: MixedSource, groups: list[Samples]) -> dict[str, flo
     metrics: dict[str, float] = {}
     for name, own in by_source.items():
         found = {"groups": len(own), **reward_metrics(own)}
-        groups_of_source = [samples.group for samples in own]
-        if lengths := [one.length for group in groups_of_source for one in group.outcomes or group.turns]:
+        if lengths := [one.length for samples in own for one in samples.group.results]:
             found["length/mean"] = sum(lengths) / len(lengths)
         metrics |= {f"source/{name}/{key}": value for key, value in found.items()}
     return metrics

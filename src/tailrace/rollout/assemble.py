@@ -106,7 +106,6 @@ class Assembler:
         return self._batch(rows, columns)
 
     def _batch(self, rows: Sequence[_Row], added: Columns) -> Batch:
-        numbers = [row.samples.group.number for row in rows]
         chains = [row.chain for row in rows]
         responses = _packed([chain.tokens for chain in chains], np.int64)
         spans = np.array([span for chain in chains for span in chain.spans()], np.int32).reshape(-1, 2)
@@ -114,7 +113,7 @@ class Assembler:
         distinct = {id(chain.prompt): chain.prompt for chain in chains}  # siblings share theirs
         prompt_ids = {key: array("q", prompt) for key, prompt in distinct.items()}
         columns = {
-            "group": _integers(list(map(self.numbering.group, numbers))),
+            "group": _integers([self.numbering.group(row.samples.group.number) for row in rows]),
             "sample": _integers([self.numbering.first_sample + row.sample for row in rows]),
             "prompt_ids": _packed([prompt_ids[id(chain.prompt)] for chain in chains], np.int64),
             "response_ids": responses,
@@ -133,18 +132,13 @@ class Assembler:
             columns["turns"] = _integers([chain.turns for chain in chains])
         if taken := columns.keys() & added.keys():
             raise InputError(f"the score or the agent returned {sorted(taken)}, which the batch already has")
-        ids = [
-            self.numbering.id(number, row.sample, row.number)
-            for number, row in zip(numbers, rows, strict=True)
-        ]
-        columns = beside(
-            {**columns, **added}, self.source.columns([row.samples.group.prompt for row in rows])
-        )
-        return Batch(columns, ids=ids, info=info)
+        ids = [self.numbering.id(row.samples.group.number, row.sample, row.number) for row in rows]
+        of_prompts = self.source.columns([row.samples.group.prompt for row in rows])
+        return Batch(beside(columns | added, of_prompts), ids=ids, info=info)
 
 
 def beside(own: Columns, others: Columns) -> Columns:
-    """Our columns, then a prompt's. One whose name is taken gets `prompt_` before it."""
+    """tailrace's `own` columns, then a prompt's. If both have `reward`, the prompt's becomes `prompt_reward`."""
     columns = dict(own)
     for name, column in others.items():
         if name in own:

@@ -142,6 +142,5 @@ class Completion:
 
 
 def _array(code: str, values: Sequence[float]) -> "array[Any]":
-    return array(
-        code, values.astype(code, copy=False).tobytes() if isinstance(values, np.ndarray) else values
-    )
+    plain = values.astype(code, copy=False).tobytes() if isinstance(values, np.ndarray) else values
+    return array(code, plain)

@@ -70,6 +70,8 @@ class Control:
     ) -> None:
         """Give every engine new weights: a folder that `save_pretrained` wrote, `Weights`, or what `Weights.of` takes.
 
+            rollout.update_weights(model)  # after each optimizer step
+
         Weights that do not fit the model are refused before anything is paused. Running samples continue under the
         new ones. In an `asleep` block, the engines load them as they wake.
         """
@@ -81,11 +83,8 @@ class Control:
         else:
             content = folder if isinstance(folder, Weights) else Weights.of(folder)
             content.specs  # noqa: B018 (it raises if the memory is out of reach)
-        loop.run(
-            runtime.updates.update(content),
-            timeout,
-            lambda: f"waited {timeout:g} s for the engines to load {content}",
-        )
+        update = runtime.updates.update(content)
+        loop.run(update, timeout, lambda: f"waited {timeout:g} s for the engines to load {content}")
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -102,6 +101,10 @@ class Control:
     @contextmanager
     def asleep(self) -> Iterator[None]:
         """A block in which the engines give up their device memory, for a trainer on the same GPUs.
+
+            with rollout.asleep():
+                train(batch)
+                rollout.update_weights(model)
 
         They wake with the weights of an `update_weights` inside the block, and running samples continue.
         """
@@ -136,11 +139,8 @@ class Control:
         tolerance = real_number("tolerance", tolerance, 0)
         loop, runtime = self._start()
         reference = Reference(prompt_ids, response_ids, logprobs, vocabulary=runtime.pool.vocabulary)
-        answers = loop.run(
-            runtime.updates.logprobs(reference.sequences),
-            timeout,
-            lambda: f"waited {timeout:g} s for the engines' logprobs",
-        )
+        asked = runtime.updates.logprobs(reference.sequences)
+        answers = loop.run(asked, timeout, lambda: f"waited {timeout:g} s for the engines' logprobs")
         if (drift := reference.compare(answers, tolerance)).drifted:
             log.warning("%s", drift)
         return drift

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tailrace.rollout.core.batching import Delivery
-from tailrace.rollout.core.records import EngineState, Outcome, Turn
+from tailrace.rollout.core.records import EngineState, Outcome
 
 Load = tuple[float, int, int]  # seconds, an engine, and the samples that it runs from then on
 
@@ -99,9 +99,7 @@ class Meter:
 
     def metrics(self, delivery: Delivery, before: Reading, after: Reading) -> dict[str, float]:
         """A flat account of a batch, and of what the engines did between two readings."""
-        samples: list[Outcome | Turn] = [
-            one for group in delivery.groups for one in group.outcomes or group.turns
-        ]
+        samples = [one for group in delivery.groups for one in group.results]
         lengths = np.array([sample.length for sample in samples] or [0])
         ages = [delivery.number - (group.started or 0) for group in delivery.groups] or [0]
         seconds = after.time - before.time

@@ -249,9 +249,8 @@ class Runtime:
     async def _episode(self, session: Session, group: Group, index: int) -> None:
         assert self._agents is not None
         try:
-            outcome = await run_episode(
-                self._agents, self, session.assembler, session.owner, session.samples(group), index
-            )
+            samples = session.samples(group)
+            outcome = await run_episode(self._agents, self, session.assembler, session.owner, samples, index)
             self._finished += 1
             if group.verdict is None:
                 self.scheduler.end_episode(group, outcome)

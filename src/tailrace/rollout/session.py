@@ -174,9 +174,8 @@ class Session:
                 f"{len(acting)} episodes are in their agent or wait to begin, starting with {acting[:5]}"
             )
         if self.batching.reading or not late:
-            causes.append(
-                "prompts are still being read" + ", or the curriculum is at work" * bool(self.selection)
-            )
+            curriculum = ", or the curriculum is at work" if self.selection else ""
+            causes.append(f"prompts are still being read{curriculum}")
         return f"batch {self.bookmark.position.number + 1}: {'; '.join(causes)}"
 
     def close(self) -> None:

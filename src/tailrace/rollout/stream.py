@@ -70,9 +70,8 @@ class _Cursor:
             self.handover.session.bookmark = peeked.bookmark
             first_line, _, rest = cause.partition("\n")
             states = ", ".join(f"{count} {state}" for state, count in counts.items())
-            raise RolloutError(
-                f"{first_line} ({states})\n{rest}".rstrip(), self.handover.finished(), failures
-            )
+            message = f"{first_line} ({states})\n{rest}".rstrip()
+            raise RolloutError(message, self.handover.finished(), failures)
         return peeked
 
 

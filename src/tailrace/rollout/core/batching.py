@@ -181,9 +181,8 @@ class Batching(Call):
             budget = min(budget, self.context - len(prompt.tokens))
         group = Group(self, number, prompt, due, unfinished=self.samples)
         if not self.agents:
-            group.turns = [
-                Turn(group, index, budget, given=len(prompt.tokens)) for index in range(self.samples)
-            ]
+            given = len(prompt.tokens)
+            group.turns = [Turn(group, index, budget, given=given) for index in range(self.samples)]
         self._verdicts[None] += 1
         return group
 
@@ -199,7 +198,9 @@ class Batching(Call):
             # Skipped prompts count only where there is no end, since only there could they go on for ever.
             self._filtered_in_a_row += self.endless or not group.prompt.skipped
             if (count := self._filtered_in_a_row) > self.max_filtered:
-                return f"{count} groups in a row were skipped or did not pass `keep`, which is over max_filtered"
+                return (
+                    f"{count} groups in a row were skipped or did not pass `keep`, which is over max_filtered"
+                )
         else:
             self._counts["failed"] += 1
             self._failures[group.number] = group.reason

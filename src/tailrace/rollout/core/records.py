@@ -59,6 +59,11 @@ class Group:
     verdict: Verdict | None = None
     reason: str = ""  # why it failed
 
+    @property
+    def results(self) -> Sequence["Outcome | Turn"]:
+        """Of a finished group: for each sample, the record that has its length, finish reason and moves."""
+        return self.outcomes or self.turns
+
 
 @dataclass(eq=False, slots=True)
 class Turn:

@@ -203,9 +203,8 @@ class Scheduler:
 
     def _settle(self, batching: Batching) -> None:
         ready, discarded, reissued = batching.settle()
-        self._commands += [
-            GroupReady(one) if isinstance(one, Group) else BatchClosed(batching, one) for one in ready
-        ]
+        for one in ready:
+            self._commands.append(GroupReady(one) if isinstance(one, Group) else BatchClosed(batching, one))
         for group in discarded:
             self._withdraw(group)
         if batching.ended:

@@ -53,14 +53,16 @@ class Placement:
         self.booked: dict[Turn, tuple[int, Estimate]] = {}  # the running turns, and their engines' indices
         self._engines, self.specs = engines, [engine.specs for engine in engines]
         # Measured costs are noisy, so all engines get the median, and their progress tells them apart.
-        costs = [engine.specs.costs for engine in engines] or [Costs()]
+        costs = [specs.costs for specs in self.specs] or [Costs()]
         step, sequence, token, prefill = np.median(list(map(astuple, costs)), axis=0)
         self._costs = Costs(step=max(step, 1e-12), sequence=sequence, token=token, prefill=prefill)
         self._speeds = Speeds(engines, self._costs)
         self._capacity = [FILL * (engine.specs.max_tokens or math.inf) for engine in engines]
-        self._largest = max(self._capacity, default=0.0)
-        self._risk, self._work, self._free, self._room = np.zeros((4, len(engines)))
-        self._weight, self._slowness = np.ones((2, len(engines)))  # the weight is exp(work)
+        self._largest = max(self._capacity, default=0.0)  # the capacity of the largest usable engine
+        self._risk, self._work, self._free, self._room = np.zeros(
+            (4, len(engines))
+        )  # free tokens; room in turns
+        self._weight, self._slowness = np.ones((2, len(engines)))  # an engine's weight is exp(its work)
         self._prefill = 0.0  # of one token, in the same unit as work
 
     def read_all(self) -> None:
@@ -68,10 +70,8 @@ class Placement:
         self._speeds.read()
         for engine in self._engines:
             self.read(engine)
-        usable = (
-            self._capacity[engine.index] for engine in self._engines if engine.running or engine.room > 0
-        )
-        self._largest = max(usable, default=0.0)
+        usable = (engine.index for engine in self._engines if engine.running or engine.room > 0)
+        self._largest = max((self._capacity[index] for index in usable), default=0.0)
 
     def read(self, engine: EngineState) -> None:
         self._room[engine.index] = engine.room
@@ -79,9 +79,8 @@ class Placement:
 
     def fits(self, turn: Turn, engine: EngineState) -> bool:
         # A turn that is too large for every engine still runs, alone.
-        return (
-            engine.room > 0 and min(turn.size, self._largest) <= self._capacity[engine.index] - engine.tokens
-        )
+        free = self._capacity[engine.index] - engine.tokens
+        return engine.room > 0 and min(turn.size, self._largest) <= free
 
     def book(self, turn: Turn, index: int, estimate: Estimate) -> None:
         """Count a turn towards an engine's cost and capacity."""

@@ -65,9 +65,7 @@ class LeastInFlight(Policy):
     def __init__(self, engines: list[EngineState]) -> None:
         super().__init__(engines)
         self._waiting = Waiting()
-        self._lightest = Lightest(
-            engines, lambda engine: (not engine.up, engine.room <= 0, len(engine.running))
-        )
+        self._lightest = Lightest(engines, lambda one: (not one.up, one.room <= 0, len(one.running)))
 
     def put(self, groups: list[Group]) -> None:
         for group in groups:
@@ -85,10 +83,9 @@ class LeastInFlight(Policy):
 
     def starts(self) -> Iterator[tuple[Turn, EngineState]]:
         while (turn := self._waiting.peek()) and (engine := self._lightest.get()).room > 0:
-            sticks = (
-                turn.cached and turn.engine >= 0 and not turn.length and self.engines[turn.engine].room > 0
-            )
-            yield self._waiting.pop(), self.engines[turn.engine] if sticks else engine
+            if turn.cached and turn.engine >= 0 and not turn.length and self.engines[turn.engine].room > 0:
+                engine = self.engines[turn.engine]
+            yield self._waiting.pop(), engine
             self._waiting.rotate(turn.group.call)
 
 

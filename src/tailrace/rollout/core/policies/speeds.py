@@ -21,9 +21,7 @@ class Speeds:
         self._burst = 0.0  # the most work that one reading has lately shown
 
     def read(self) -> None:
-        now = np.array(
-            [(len(engine.running), engine.tokens, engine.generated) for engine in self._engines], float
-        ).T
+        now = np.array([(len(one.running), one.tokens, one.generated) for one in self._engines], float).T
         before, self._before, costs = self._before, now, self._costs
         busy = (before[0] > 0) & (now[0] > 0)
         if busy.sum() > 1:

@@ -135,9 +135,8 @@ class Tail(Policy):
     def _review(self) -> None:
         self._survey()
         # A shell may note that a turn has finished some time before it reports that it has left.
-        groups = list(
-            {one.group: None for one in self._estimates if one.wanted and one.finish_reason is None}
-        )
+        unfinished = (turn for turn in self._estimates if turn.wanted and turn.finish_reason is None)
+        groups = list({turn.group: None for turn in unfinished})
         if not groups:
             self._placement.booked.clear()
             return
@@ -152,12 +151,11 @@ class Tail(Policy):
                 self._wait(turn)
         running = len(self._placement.booked)
         backlog = max(len(turns) - sum(engine.specs.max_sequences for engine in self.engines), 0)
-        self._turnover_left = (len(turns) + len(self.engines)) // TURNOVER + backlog // 2 + 1
-        self._turnover_left = max(self._turnover_left, self._least_turnover)
+        turnover = (len(turns) + len(self.engines)) // TURNOVER + backlog // 2 + 1
+        self._turnover_left = max(turnover, self._least_turnover)
         interval = self._interval() * len(turns) // running if running else 0
-        self._next_review = self.generated + max(
-            interval, GROWTH * (len(turns) + 2 * backlog + len(self.engines))
-        )
+        least = GROWTH * (len(turns) + 2 * backlog + len(self.engines))
+        self._next_review = self.generated + max(interval, least)
         if running < len(turns):
             self._stops += self._placement.preemptions(review)
         elif not self._stops and not any(turn.stopping for turn in turns):
