@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from tailrace._checks import instance_of, real_number, some
-from tailrace._prompt_rows import Row
+from tailrace._dynamic import Row
 from tailrace.errors import InputError
 
 Rows = Sequence[Row | Sequence[int]]  # `Prompts`, or a sequence of dicts or of token lists

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
-Cell = Any  # whatever a user's file holds
-Row = dict[str, Cell]
+from tailrace._dynamic import Row
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from tailrace._checks import function
-from tailrace._prompt_rows import Row
+from tailrace._dynamic import Row
 from tailrace.agents.calling import OneThread
 from tailrace.errors import InputError, LimitError
 

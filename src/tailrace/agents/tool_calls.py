@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from tailrace._prompt_rows import Row
+from tailrace._dynamic import Row
 from tailrace.agents.calling import call
 from tailrace.errors import InputError, LimitError
 

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 
 from tailrace._checks import instance_of, some, whole_number
+from tailrace._dynamic import Cell
 from tailrace.balance import Plan
 from tailrace.batch import columns, files, formats, plans
 from tailrace.batch.cells import BytesLike
-from tailrace.batch.columns import Cell, Cells, Column, Info, Parts, as_column, same, share_offsets
+from tailrace.batch.columns import Cells, Column, Info, Parts, as_column, same, share_offsets
 from tailrace.batch.ids import Ids, check_groups
 from tailrace.batch.indices import Integers, as_ints, as_offsets, as_row, as_rows, is_one_index, offsets_of
 from tailrace.batch.ragged import Ragged, split_at, take_rows

@@ -19,13 +19,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tailrace._dynamic import Cell, Json
 from tailrace.batch import tensors
-from tailrace.batch.columns import Cell, Cells
+from tailrace.batch.columns import Cells
 from tailrace.batch.tensors import Bytes, to_raw
 from tailrace.errors import FormatError, InputError
 
 BytesLike = Any  # what has the buffer protocol, which Python 3.11 has no type for
-Json = Any  # a tree of JSON values, as parsed or to be written
 
 MAX_DEPTH = 64
 LARGE = 256  # the length from which a string is worth sharing

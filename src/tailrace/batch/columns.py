@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from torch import Tensor
 
+from tailrace._dynamic import Cell
 from tailrace.batch import ragged, tensors
 from tailrace.batch.ids import Ids
 from tailrace.batch.indices import Ints
 from tailrace.batch.ragged import Ragged, sequence_lengths, split_at, take_rows, unchecked_ragged
 from tailrace.errors import InputError
 
-Cell = Any  # whatever a user puts in a list column or in `info`
 Column = Ragged | Tensor | list[Cell]
 Info = dict[str, Cell]
 

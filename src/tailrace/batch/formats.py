@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace.batch.cells import BytesLike, Json, Reader, Writer, is_unicode, reading, writing
-from tailrace.batch.columns import Cell, Column, Parts, share_offsets
+from tailrace._dynamic import Cell, Json
+from tailrace.batch.cells import BytesLike, Reader, Writer, is_unicode, reading, writing
+from tailrace.batch.columns import Column, Parts, share_offsets
 from tailrace.batch.ids import Ids
 from tailrace.batch.indices import as_ints, as_offsets, has_repeats
 from tailrace.batch.ragged import Ragged, unchecked_ragged

@@ -11,8 +11,9 @@ import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
+from tailrace._dynamic import Cell, Json
 from tailrace.batch import cells, formats, tensors
-from tailrace.batch.columns import Cell, Column, Parts, concat, nbytes
+from tailrace.batch.columns import Column, Parts, concat, nbytes
 from tailrace.batch.ids import Ids
 from tailrace.batch.indices import Ints, offsets_of
 from tailrace.batch.ragged import Ragged
@@ -42,7 +43,7 @@ class _Column(msgspec.Struct, omit_defaults=True):
 
 class _Metadata(formats.Versioned):
     columns: list[_Column]  # in the order of the table's columns after `id`
-    info: cells.Json
+    info: Json
 
 
 def write(parts: Parts, file: BinaryIO) -> None:

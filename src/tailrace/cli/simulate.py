@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tailrace._checks import real_number, whole_number
+from tailrace._dynamic import Json
 from tailrace.cli import terminal
 from tailrace.engines.simulated.roofline import DRAFT_ACCEPTANCE
 from tailrace.engines.simulated.simulation import Simulation, Step
@@ -17,7 +18,7 @@ from tailrace.errors import InputError
 from tailrace.rollout.core import policies
 from tailrace.rollout.engine import Costs, Specs
 from tailrace.runs import Run, RunReader
-from tailrace.runs.layout import Json, Settings
+from tailrace.runs.layout import Settings
 from tailrace.runs.work import MOST_TOKENS_PER_STEP, total_work
 
 BASELINE = "least-in-flight"

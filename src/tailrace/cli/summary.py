@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from rich.filesize import decimal
 
+from tailrace._dynamic import Json
 from tailrace.balance import plan
 from tailrace.cli import terminal
 from tailrace.cli.rewards import summarize_rewards
 from tailrace.runs import RunReader
-from tailrace.runs.layout import Json
 from tailrace.runs.reader import cells_of
 from tailrace.runs.work import total_work
 

@@ -18,10 +18,11 @@ import torch
 from torch import Tensor
 
 from tailrace._checks import whole_number
+from tailrace._dynamic import Cell, Json
 from tailrace.balance import plan
 from tailrace.batch import Batch, Ragged
-from tailrace.batch.cells import Json, as_dtype
-from tailrace.batch.columns import Cell, Info
+from tailrace.batch.cells import as_dtype
+from tailrace.batch.columns import Info
 from tailrace.batch.indices import Integers, Ints, as_ints
 from tailrace.errors import InputError
 from tailrace.interop._foreign import Seqlens, from_seqlens, to_seqlens

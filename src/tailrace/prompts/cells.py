@@ -6,7 +6,7 @@ import json
 import re
 from contextlib import suppress
 
-from tailrace._prompt_rows import Cell
+from tailrace._dynamic import Cell
 from tailrace.errors import InputError
 from tailrace.prompts.text import SURROGATE
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from string import ascii_uppercase
 from typing import NamedTuple
 
-from tailrace._prompt_rows import Cell, Row
+from tailrace._dynamic import Cell, Row
 from tailrace.prompts.cells import as_text, is_missing, listed, parsed
 from tailrace.prompts.text import column_key
 

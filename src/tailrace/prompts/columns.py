@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from tailrace._prompt_rows import Cell, Row
+from tailrace._dynamic import Cell, Row
 from tailrace.errors import InputError
 from tailrace.prompts import choices
 from tailrace.prompts.cells import MEDIA_NAME, as_text, is_media, media_error, parsed, without_nulls

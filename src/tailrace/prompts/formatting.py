@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tailrace._prompt_rows import Cell
+from tailrace._dynamic import Cell
 from tailrace.errors import InputError
 from tailrace.prompts import choices
 from tailrace.prompts.cells import as_text, is_missing, parsed

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tailrace._prompt_rows import Row
+from tailrace._dynamic import Row
 from tailrace.errors import InputError
 from tailrace.prompts import choices
 from tailrace.prompts.cells import as_text, is_missing, parsed

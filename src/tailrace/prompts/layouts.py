@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from tailrace._prompt_rows import Cell
+from tailrace._dynamic import Cell
 from tailrace.errors import InputError
 from tailrace.prompts.cells import TOO_DEEP
 from tailrace.prompts.text import DELIMITERS, TITLE_LINES, column_key, delimited, split_header

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import TypeGuard
 
-from tailrace._prompt_rows import Cell, Row
+from tailrace._dynamic import Cell, Row
 from tailrace.errors import InputError
 from tailrace.prompts.cells import (
     MEDIA_NAME,

@@ -11,7 +11,7 @@ from threading import Lock
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tailrace._prompt_rows import Row
+from tailrace._dynamic import Row
 from tailrace.errors import InputError
 from tailrace.prompts.spool import Spool
 from tailrace.prompts.tables import Files

@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import Any, Literal, overload
 
 from tailrace._checks import function, instance_of, one_of
+from tailrace._dynamic import Cell, Row
 from tailrace._mixture import Mixture, Rows
-from tailrace._prompt_rows import Cell, ChatPrompt, Row
+from tailrace._prompt_rows import ChatPrompt
 from tailrace.errors import InputError
 from tailrace.prompts import formatting
 from tailrace.prompts.guessing import HEADER_NAMES

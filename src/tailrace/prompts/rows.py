@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from tailrace._checks import describe
-from tailrace._prompt_rows import Cell, Row
+from tailrace._dynamic import Cell, Row
 from tailrace.errors import InputError
 from tailrace.prompts.cells import json_default, writable
 from tailrace.prompts.columns import Columns, Prompt

@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from tailrace._prompt_rows import Cell, Row
+from tailrace._dynamic import Cell, Row
 from tailrace.errors import InputError
 from tailrace.prompts.cells import json_default
 from tailrace.prompts.layouts import READERS, guess_layout, header_names

@@ -8,7 +8,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
-from tailrace._prompt_rows import Cell, ChatPrompt, Row
+from tailrace._dynamic import Cell, Row
+from tailrace._prompt_rows import ChatPrompt
 from tailrace._vocabulary import ESCAPE, MARKERS, Vocabulary
 from tailrace.errors import InputError
 from tailrace.prompts.warning import WarnOnce

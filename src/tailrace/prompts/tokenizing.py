@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import TypeVar, cast
 
 from tailrace._checks import function, instance_of, one_of, whole_number
-from tailrace._prompt_rows import ChatPrompt, Row
+from tailrace._dynamic import Row
+from tailrace._prompt_rows import ChatPrompt
 from tailrace.errors import InputError
 from tailrace.prompts.cells import checked_text, json_default
 from tailrace.prompts.columns import Prompt

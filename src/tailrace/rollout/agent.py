@@ -15,7 +15,7 @@ from functools import partial
 from typing import Protocol
 
 from tailrace._checks import describe
-from tailrace._prompt_rows import Cell, Row
+from tailrace._dynamic import Cell, Row
 from tailrace.errors import InputError, LimitError
 from tailrace.rollout.assemble import Assembler, Returned, Samples
 from tailrace.rollout.chain import Chain, Completion, seed_of

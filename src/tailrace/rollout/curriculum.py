@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from tailrace._checks import real_number, whole_number
-from tailrace._prompt_rows import Row
+from tailrace._dynamic import Row
 from tailrace.batch import Batch
 from tailrace.errors import FormatError, InputError, RolloutError
 from tailrace.rollout.assemble import Assembler, Samples, beside

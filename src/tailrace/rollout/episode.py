@@ -7,7 +7,7 @@ from functools import cached_property
 from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
 
-from tailrace._prompt_rows import Row
+from tailrace._dynamic import Row
 from tailrace.errors import InputError
 from tailrace.rollout.chain import Chain, Tokenizer
 from tailrace.rollout.chat import ChatMessage, Conversation, TemplateError

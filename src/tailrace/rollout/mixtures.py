@@ -3,8 +3,9 @@
 from dataclasses import replace
 from functools import cached_property
 
+from tailrace._dynamic import Row
 from tailrace._mixture import Mixture, with_source
-from tailrace._prompt_rows import ChatPrompt, Row
+from tailrace._prompt_rows import ChatPrompt
 from tailrace.errors import InputError
 from tailrace.rollout.core.records import Prompt
 from tailrace.rollout.sources import Source, read_or_fault

@@ -7,7 +7,7 @@ from threading import TIMEOUT_MAX
 from typing import NamedTuple
 
 from tailrace._checks import function, instance_of, real_number
-from tailrace._prompt_rows import Row
+from tailrace._dynamic import Row
 from tailrace.errors import InputError
 from tailrace.rollout.agent import Agent, Agents
 from tailrace.rollout.chain import Tokenizer

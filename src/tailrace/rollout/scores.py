@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import torch
 
-from tailrace._prompt_rows import Row
+from tailrace._dynamic import Row
 from tailrace.batch import Batch, Ragged
 from tailrace.errors import InputError
 from tailrace.rollout.assemble import Assembler, Columns, Samples, returned_columns

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from tailrace._checks import describe
-from tailrace._prompt_rows import Cell, ChatPrompt, PromptRows, Row
+from tailrace._dynamic import Cell, Row
+from tailrace._prompt_rows import ChatPrompt, PromptRows
 from tailrace.batch import Batch, Ragged
 from tailrace.errors import InputError, RolloutError
 from tailrace.rollout.chain import Tokenizer, checked_tokens

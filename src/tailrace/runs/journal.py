@@ -13,9 +13,9 @@ from pathlib import Path
 
 import msgspec
 
+from tailrace._dynamic import Json
 from tailrace.errors import FormatError, InputError
 from tailrace.runs import layout
-from tailrace.runs.layout import Json
 
 Load = tuple[float, int, int]  # seconds, engine, running samples
 

@@ -4,8 +4,9 @@ import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
+from tailrace._dynamic import Json
 from tailrace.errors import FormatError, InputError
 
 VERSION = 1
@@ -18,7 +19,6 @@ DRAFTS = ".drafts"
 NEXT_SAMPLES = f"{DRAFTS}/widened"  # complete whenever there is no `samples`
 NEXT_HEADER = f"{DRAFTS}/{HEADER}"
 
-Json = Any  # as `json.loads` gives it
 Settings = dict[str, Json]
 
 

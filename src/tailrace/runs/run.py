@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING, Self
 
 import msgspec
 
+from tailrace._dynamic import Json
 from tailrace.errors import FormatError, InputError
 from tailrace.runs import journal, layout
 from tailrace.runs.journal import Entry, Load
-from tailrace.runs.layout import Json, Settings
+from tailrace.runs.layout import Settings
 from tailrace.runs.reader import check_shard
 
 if TYPE_CHECKING:

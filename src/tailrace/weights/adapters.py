@@ -11,9 +11,10 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tailrace._dynamic import JsonObject
 from tailrace.errors import InputError
 from tailrace.weights.gather import whole
-from tailrace.weights.layout import ADAPTER_PREFIX, LORA_HALVES, Json, plain_name
+from tailrace.weights.layout import ADAPTER_PREFIX, LORA_HALVES, plain_name
 
 # Options under which the model is more than its first weights plus B(A(x)).
 _BEYOND_LORA = (
@@ -30,7 +31,7 @@ _CHANGE_THE_BASE = ("corda", "loftq", "lora_ga", "olora", "pissa")
 
 def adapter_of(
     model: Any, tensors: Mapping[str, Tensor]
-) -> tuple[Json, dict[str, Tensor], Iterator[tuple[str, Tensor]]]:
+) -> tuple[JsonObject, dict[str, Tensor], Iterator[tuple[str, Tensor]]]:
     """Its adapter_config.json, those of `tensors` that belong to the adapter, and the pairs to write."""
     active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
     if len(active) != 1:

@@ -8,16 +8,16 @@ import os
 import struct
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
+from tailrace._dynamic import JsonObject
 from tailrace.errors import InputError
 
 if TYPE_CHECKING:
     import torch
 
-Json = dict[str, Any]  # a parsed config
 
 LENGTH = struct.Struct("<Q")
 LONGEST_HEADER = 100_000_000  # the format's own limit
@@ -163,9 +163,9 @@ def folder_specs(folder: Path) -> dict[str, TensorSpec]:
     return specs
 
 
-def folder_config(folder: Path) -> Json | None:
+def folder_config(folder: Path) -> JsonObject | None:
     try:
-        return msgspec.json.decode((folder / "config.json").read_bytes(), type=Json)
+        return msgspec.json.decode((folder / "config.json").read_bytes(), type=JsonObject)
     except (OSError, msgspec.DecodeError):  # servers read none, and transformers says what is wrong with one
         return None
 

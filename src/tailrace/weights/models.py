@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from tailrace._dynamic import JsonObject
 from tailrace.errors import InputError
 from tailrace.weights.adapters import adapter_of
 from tailrace.weights.gather import is_sharded, whole
-from tailrace.weights.layout import Json, plain_name
+from tailrace.weights.layout import plain_name
 from tailrace.weights.writer import size_of
 
 if TYPE_CHECKING:
@@ -25,8 +26,8 @@ class Contents:
     pairs: Iterable[tuple[str, Tensor]]
     nbytes: int = 0  # where it is known in advance
     meshes: "list[DeviceMesh]" = field(default_factory=list)
-    config: Json | None = None
-    adapter: Json | None = None
+    config: JsonObject | None = None
+    adapter: JsonObject | None = None
 
 
 def contents(model: object) -> Contents:
@@ -103,9 +104,9 @@ def _meshes(tensors: Mapping[str, Tensor]) -> "list[DeviceMesh]":
     return list(dict.fromkeys(one.device_mesh for one in tensors.values() if is_sharded(one)))
 
 
-def _plain_config(model: nn.Module) -> Json | None:
+def _plain_config(model: nn.Module) -> JsonObject | None:
     if (to_json := getattr(getattr(model, "config", None), "to_json_string", None)) is None:
         return None
-    config: Json = json.loads(to_json(use_diff=False))
+    config: JsonObject = json.loads(to_json(use_diff=False))
     config["architectures"] = config.get("architectures") or [type(model).__name__.removeprefix("FSDP")]
     return config

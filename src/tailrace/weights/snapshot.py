@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, TypeAlias
 import msgspec
 
 from tailrace._checks import whole_number
+from tailrace._dynamic import JsonObject
 from tailrace.errors import InputError
-from tailrace.weights.layout import Json, TensorSpec, read_header, read_tensors
+from tailrace.weights.layout import TensorSpec, read_header, read_tensors
 from tailrace.weights.memory import Address, Receipt, Segment, machine
 
 if TYPE_CHECKING:
@@ -45,8 +46,8 @@ class Weights:
         self._handle, self._segment = handle, segment
         self.id: str = handle.id  # 32 hex digits, new for each snapshot
         self.nbytes: int = handle.nbytes
-        self.config: Json | None = json.loads(handle.config)  # config.json, of a transformers model
-        self.adapter: Json | None = json.loads(handle.adapter)  # adapter_config.json, of a LoRA adapter
+        self.config: JsonObject | None = json.loads(handle.config)  # config.json, of a transformers model
+        self.adapter: JsonObject | None = json.loads(handle.adapter)  # adapter_config.json, of a LoRA adapter
 
     @classmethod
     def of(cls, model: Tensors, *, bucket_bytes: int = BUCKET_BYTES) -> "Weights":

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from tailrace._checks import whole_number
+from tailrace._dynamic import Cell
 from tailrace.balance import plan
 from tailrace.batch import Batch, Ragged
-from tailrace.batch.columns import Cell, Column, same
+from tailrace.batch.columns import Column, same
 from tailrace.batch.indices import Ints
 from tailrace.errors import InputError
 from tailrace.interop import _foreign

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tailrace._prompt_rows import Cell
+from tailrace._dynamic import Cell
 from tailrace._vocabulary import Vocabulary, unescape
 from tailrace.errors import InputError
 

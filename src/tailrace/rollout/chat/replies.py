@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from tailrace._prompt_rows import Row
+from tailrace._dynamic import Row
 from tailrace._vocabulary import unescape
 from tailrace.errors import InputError
 from tailrace.rollout.chat.messages import REASONING_KEYS, Call, read_call

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 
-from tailrace._prompt_rows import Row
+from tailrace._dynamic import Row
 from tailrace._vocabulary import MARK, Vocabulary
 from tailrace.errors import InputError
 from tailrace.rollout.chat.messages import REASONING_KEYS, Call, ChatMessage, History, Message

@@ -5,8 +5,9 @@ from typing import Annotated
 
 import msgspec
 
+from tailrace._dynamic import JsonObject
 from tailrace.rollout.endpoint.errors import ApiError
-from tailrace.rollout.endpoint.turns import Answer, Json, Query
+from tailrace.rollout.endpoint.turns import Answer, Query
 
 MODEL = "policy"
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
@@ -33,7 +34,7 @@ class Body(msgspec.Struct, kw_only=True):
 
     model: str | None = None
     stream: bool | None = None
-    tool_choice: str | Json | None = None
+    tool_choice: str | JsonObject | None = None
 
     @property
     def model_name(self) -> str:
@@ -42,14 +43,14 @@ class Body(msgspec.Struct, kw_only=True):
     def query(self) -> Query:
         raise NotImplementedError
 
-    def response(self, answer: Answer) -> Json:
+    def response(self, answer: Answer) -> JsonObject:
         raise NotImplementedError
 
     def events(self, outcome: Answer | ApiError) -> Iterator[str]:
         """The same answer as server-sent events, or the error of a stream that has begun."""
         raise NotImplementedError
 
-    def offered(self, given: list[tuple[object, Json]]) -> list[Json] | None:
+    def offered(self, given: list[tuple[object, JsonObject]]) -> list[JsonObject] | None:
         """The schemas of these (type, function) pairs. None offers the prompt's own tools, and [] offers none."""
         for index, (kind, function) in enumerate(given):
             param = f"tools[{index}]"
@@ -57,7 +58,7 @@ class Body(msgspec.Struct, kw_only=True):
                 raise ApiError.unsupported(param, f"a tool's type must be 'function', not {kind!r}")
             if not (isinstance(name := function.get("name"), str) and name):
                 raise ApiError.invalid(f"{param} must name its function", param)
-        tools: list[Json] = [{"type": "function", "function": function} for _, function in given]
+        tools: list[JsonObject] = [{"type": "function", "function": function} for _, function in given]
         return [] if self.tool_choice == "none" else tools or None
 
 

@@ -6,9 +6,10 @@ from typing import Annotated
 
 import msgspec
 
+from tailrace._dynamic import JsonObject
 from tailrace.rollout.endpoint.bodies import Body, Count, Format, Part, role_of, text_of
 from tailrace.rollout.endpoint.errors import ApiError
-from tailrace.rollout.endpoint.turns import Answer, Json, Query
+from tailrace.rollout.endpoint.turns import Answer, Query
 
 
 class Message(msgspec.Struct):
@@ -16,10 +17,10 @@ class Message(msgspec.Struct):
     content: str | list[Part] | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[Json] | None = None
+    tool_calls: list[JsonObject] | None = None
     tool_call_id: str | None = None
 
-    def as_dict(self, index: int) -> Json:
+    def as_dict(self, index: int) -> JsonObject:
         given = {key: value for key, value in msgspec.structs.asdict(self).items() if value}
         param = f"messages[{index}].content"
         content = text_of(self.content, param)
@@ -30,7 +31,7 @@ class Message(msgspec.Struct):
 
 class Tool(msgspec.Struct):
     type: str = "function"
-    function: Json = {}
+    function: JsonObject = {}
 
 
 class StreamOptions(msgspec.Struct):
@@ -45,10 +46,10 @@ class Completion(Body, kw_only=True):
     stop: str | list[str] | None = None
     stream_options: StreamOptions | None = None
     n: Count | None = None
-    logit_bias: Json | None = None
+    logit_bias: JsonObject | None = None
     response_format: Format | None = None
-    functions: list[Json] | None = None
-    audio: Json | None = None
+    functions: list[JsonObject] | None = None
+    audio: JsonObject | None = None
 
     def query(self) -> Query:
         if self.n not in (None, 1):
@@ -68,7 +69,7 @@ class Completion(Body, kw_only=True):
             stop=tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or [])),
         )
 
-    def response(self, answer: Answer) -> Json:
+    def response(self, answer: Answer) -> JsonObject:
         choice = _choice(_finish_reason(answer), message=_message(answer))
         return self._head(answer, "chat.completion") | {"choices": [choice], "usage": _usage(answer)}
 
@@ -78,7 +79,7 @@ class Completion(Body, kw_only=True):
             yield f"data: {json.dumps(chunk)}\n\n"
         yield "data: [DONE]\n\n"
 
-    def _chunks(self, answer: Answer) -> list[Json]:
+    def _chunks(self, answer: Answer) -> list[JsonObject]:
         head, delta = self._head(answer, "chat.completion.chunk"), _message(answer)
         for index, call in enumerate(delta.get("tool_calls", [])):
             call["index"] = index
@@ -90,17 +91,17 @@ class Completion(Body, kw_only=True):
             chunks.append(head | {"choices": [], "usage": _usage(answer)})
         return chunks
 
-    def _head(self, answer: Answer, kind: str) -> Json:
+    def _head(self, answer: Answer, kind: str) -> JsonObject:
         model = self.model_name
         return {"id": f"chatcmpl-{answer.id}", "object": kind, "created": answer.created, "model": model}
 
 
-def _choice(finish_reason: str | None, **content: Json) -> Json:
+def _choice(finish_reason: str | None, **content: JsonObject) -> JsonObject:
     return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
 
 
-def _message(answer: Answer) -> Json:
-    message: Json = {"role": "assistant", "content": answer.content or (None if answer.calls else "")}
+def _message(answer: Answer) -> JsonObject:
+    message: JsonObject = {"role": "assistant", "content": answer.content or (None if answer.calls else "")}
     if answer.reasoning:
         message["reasoning_content"] = answer.reasoning
     if answer.calls:
@@ -115,7 +116,7 @@ def _finish_reason(answer: Answer) -> str:
     return "length" if answer.cut_short else "tool_calls" if answer.calls else "stop"
 
 
-def _usage(answer: Answer) -> Json:
+def _usage(answer: Answer) -> JsonObject:
     return {
         "prompt_tokens": answer.prompt_tokens,
         "completion_tokens": answer.completion_tokens,

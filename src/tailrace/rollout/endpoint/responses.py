@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 import msgspec
 
+from tailrace._dynamic import JsonObject
 from tailrace.rollout.endpoint.bodies import Body, Count, Format, Part, role_of, text_of
 from tailrace.rollout.endpoint.errors import ApiError
-from tailrace.rollout.endpoint.turns import Answer, Json, Query
+from tailrace.rollout.endpoint.turns import Answer, Query
 
-Event = tuple[str, Json]
+Event = tuple[str, JsonObject]
 
 
 class Item(msgspec.Struct):
@@ -23,7 +24,7 @@ class Item(msgspec.Struct):
     arguments: str | None = None
     output: str | list[Part] | None = None
 
-    def message(self, param: str) -> Json:
+    def message(self, param: str) -> JsonObject:
         match self.type:
             case "message":
                 self._require(param, "role")
@@ -58,12 +59,12 @@ class Text(msgspec.Struct):
 class Response(Body, kw_only=True):
     input: str | list[Item]
     instructions: str | None = None
-    tools: list[Json] | None = None
+    tools: list[JsonObject] | None = None
     max_output_tokens: Count | None = None
     text: Text | None = None
     previous_response_id: str | None = None
-    conversation: str | Json | None = None
-    prompt: Json | None = None
+    conversation: str | JsonObject | None = None
+    prompt: JsonObject | None = None
     background: bool | None = None
 
     def query(self) -> Query:
@@ -76,10 +77,12 @@ class Response(Body, kw_only=True):
         tools = [(tool.get("type"), {key: tool.get(key) for key in keys}) for tool in self.tools or []]
         return Query(self._messages(), self.offered(tools), self.max_output_tokens, ())
 
-    def _messages(self) -> list[Json]:
+    def _messages(self) -> list[JsonObject]:
         """The items as chat messages. The items of one turn (reasoning, text, calls) become one message again."""
         items = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        messages: list[JsonObject] = (
+            [{"role": "system", "content": self.instructions}] if self.instructions else []
+        )
         before = None
         for index, item in enumerate(items):
             message = item.message(f"input[{index}]")
@@ -95,7 +98,7 @@ class Response(Body, kw_only=True):
             raise ApiError.invalid("input is empty", "input")
         return messages
 
-    def response(self, answer: Answer) -> Json:
+    def response(self, answer: Answer) -> JsonObject:
         return {
             "id": f"resp_{answer.id}",
             "object": "response",
@@ -132,7 +135,7 @@ def _status(answer: Answer) -> str:
     return "incomplete" if answer.cut_short else "completed"
 
 
-def _output(answer: Answer) -> Iterator[Json]:
+def _output(answer: Answer) -> Iterator[JsonObject]:
     if answer.reasoning:
         thought = {"type": "reasoning_text", "text": answer.reasoning}
         yield {"type": "reasoning", "id": f"rs_{answer.id}", "summary": [], "content": [thought]}
@@ -155,20 +158,20 @@ def _output(answer: Answer) -> Iterator[Json]:
         }
 
 
-def _events(response: Json) -> Iterator[Event]:
+def _events(response: JsonObject) -> Iterator[Event]:
     unknown = dict.fromkeys(["usage", "incomplete_details"])
-    begun: Json = response | unknown | {"status": "in_progress", "output": []}
+    begun: JsonObject = response | unknown | {"status": "in_progress", "output": []}
     yield "created", {"response": begun}
     yield "in_progress", {"response": begun}
     for index, item in enumerate(response["output"]):
-        empty: Json = {"arguments": ""} if item["type"] == "function_call" else {"content": []}
+        empty: JsonObject = {"arguments": ""} if item["type"] == "function_call" else {"content": []}
         yield "output_item.added", {"output_index": index, "item": item | empty | {"status": "in_progress"}}
         yield from _content_events(item, {"output_index": index, "item_id": item["id"]})
         yield "output_item.done", {"output_index": index, "item": item}
     yield response["status"], {"response": response}
 
 
-def _content_events(item: Json, where: Json) -> Iterator[Event]:
+def _content_events(item: JsonObject, where: JsonObject) -> Iterator[Event]:
     if item["type"] == "function_call":
         yield "function_call_arguments.delta", where | {"delta": item["arguments"]}
         yield "function_call_arguments.done", where | {"arguments": item["arguments"], "name": item["name"]}

@@ -7,18 +7,17 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from tailrace._dynamic import JsonObject
 from tailrace.errors import LimitError
 from tailrace.rollout.endpoint.errors import ApiError
-
-Json = dict[str, Any]  # an object of either protocol, as parsed or to be written
 
 
 class Reply(NamedTuple):
     """A turn as an assistant message, whose calls have dicts as `arguments`."""
 
-    message: Json
+    message: JsonObject
     finish_reason: str
     prompt_tokens: int
     completion_tokens: int
@@ -27,8 +26,8 @@ class Reply(NamedTuple):
 class Query(NamedTuple):
     """What a request asks of `Chat`, in either protocol."""
 
-    messages: list[Json]
-    tools: list[Json] | None
+    messages: list[JsonObject]
+    tools: list[JsonObject] | None
     max_tokens: int | None
     stop: Sequence[str]
 
@@ -113,7 +112,7 @@ class ServedEpisode:
             return ApiError.of(error)
 
 
-def _content_and_calls(message: Json, tools: list[Json]) -> tuple[str, list[Call]]:
+def _content_and_calls(message: JsonObject, tools: list[JsonObject]) -> tuple[str, list[Call]]:
     """A turn that calls an unknown tool is all text, as one with a malformed call is.
 
     Frameworks raise on such a call, so the model's mistake would fail its group and never be scored.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 import cloudpickle
 
 from tailrace._checks import describe, real_number, whole_number
-from tailrace._prompt_rows import Cell, Row
+from tailrace._dynamic import Cell, Row
 from tailrace.errors import InputError, RolloutError
 from tailrace.rollout.scorer.groups import Settings
 from tailrace.rollout.scorer.pool import Pool

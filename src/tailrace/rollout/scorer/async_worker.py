@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tailrace._prompt_rows import Row
+from tailrace._dynamic import Row
 from tailrace.rollout.scorer import results
 from tailrace.rollout.scorer.protocol import Answer, Cancel, Score
 from tailrace.rollout.scorer.worker import HEARTBEAT_SECONDS, Worker

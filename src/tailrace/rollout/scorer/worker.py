@@ -14,7 +14,7 @@ from pathlib import Path
 
 import msgspec
 
-from tailrace._prompt_rows import Row
+from tailrace._dynamic import Row
 from tailrace.rollout.scorer import protocol, results, tree
 from tailrace.rollout.scorer.protocol import Answer, Frames, Reply, Request, Score, Status
 
