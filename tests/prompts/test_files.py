@@ -268,7 +268,7 @@ def chat(content):
         ("p.csv", 'prompt,x\na,1\n"b,2\nc,3\n', "line 3: a quoted cell is broken"),
         ("p.csv", "prompt,x,x\na,1,2\n", "two columns are named 'x'"),
         ("p.csv", "prompt_ids\n1.5\n", "whole numbers"),
-        ("p.jsonl.gz", gzip.compress(jsonl(ROWS).encode())[:-9], "ended before"),
+        ("p.jsonl.gz", gzip.compress(jsonl(ROWS).encode(), mtime=0)[:-9], "ended before"),
         ("p.jsonl", "PAR1 cut short", "not a whole Parquet file"),
         ("p.xlsx", "PK\3\4", "not text"),
     ],

@@ -127,6 +127,15 @@ def test_a_refusal_comes_before_any_pause():
         assert rollout.metrics["weights/idle_seconds"] == 0
 
 
+def test_generate_reports_the_update_before_it():
+    with tr.Rollout([Full()]) as rollout:
+        for updates in (1, 0, 2):
+            for _ in range(updates):
+                rollout.update_weights(snapshot())
+            rollout.generate(PROMPTS[:1])
+            assert rollout.metrics["weights/idle_seconds"] == pytest.approx(2 * updates)
+
+
 def test_an_engine_that_restarts_or_joins_reads_the_snapshot_and_the_latest_adapter():
     with tr.Rollout([Full(), engine := Full()]) as rollout:
         rollout.update_weights(first := adapter())

@@ -23,6 +23,7 @@ class Accounts:
         self.stream: Session | None = None  # the rollout's latest stream
         self._latest = Account({}, {}, [])
         self._by_thread = threading.local()  # so that an evaluation cannot overwrite the training loop's
+        self._update_seconds: float | None = None  # the meter's total at the latest account
         self._saturated: float | None = 0.0  # seconds in a row; None once the warning has been given
 
     def latest(self) -> Account:
@@ -32,6 +33,9 @@ class Accounts:
         """Give a batch its account and its bookmark, as the user comes for it. It runs on the engines' loop."""
         delivery, meter = ready.delivery, runtime.meter
         before, now = session.bookmark.reading, runtime.reading()
+        if session is not self.stream:  # `generate` also reports the updates that came between the calls
+            before = before._replace(work=replace(before.work, update_seconds=self._update_seconds))
+        self._update_seconds = now.work.update_seconds
         metrics = meter.metrics(delivery, before, now)
         metrics |= reward_metrics(ready.groups) | session.scoring.take_metrics()
         if isinstance(source := session.assembler.source, MixedSource):
