@@ -40,7 +40,7 @@ class Plan:
 
     @cached_property
     def inverse(self) -> Ints:
-        """The way back: `rows[plan.order][plan.inverse]` is `rows`."""
+        """The permutation that undoes `order`: `rows[plan.order][plan.inverse]` is `rows`."""
         inverse = np.empty_like(self.order)
         inverse[self.order] = np.arange(len(self.order))
         return inverse

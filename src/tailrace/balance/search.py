@@ -33,7 +33,7 @@ def solve(problem: Problem) -> tuple[Ints, int]:
 
 
 def _free_owners(problem: Problem, fewest: int) -> Iterator[Ints | None]:
-    """None chooses ranks last, which packs tighter. Choosing them first can even out the totals better."""
+    """Each row's rank, or None to choose ranks last. That packs tighter, but ranks first can be more even."""
     if fewest > 1:
         yield None
     yield problem.owners(problem.costs)

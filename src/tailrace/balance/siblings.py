@@ -63,7 +63,7 @@ class Siblings:
 
 
 def numbered(labels: Iterable[Hashable]) -> Ints:
-    """From 0, in the order in which they first appear."""
+    """A number for each label, from 0 in the order of first appearance: b, a, b gives 0, 1, 0."""
     known: dict[Hashable, int] = {}
     return np.array([known.setdefault(label, len(known)) for label in labels], np.int64)
 

@@ -9,7 +9,8 @@ Read in this order:
     ids       a batch's ids, and the checks of those that a rollout gives
     columns   each operation on one column, of any of the three kinds
     batch     `Batch`; `plans` has the bookkeeping of its `cut` and `restore`
-    cells     cells and tensors as JSON values, for `formats` (bytes and JSON) and `parquet`
+    cells     cells and tensors as JSON values
+    formats   the bytes and JSON formats; `parquet` has the third
     files     the choice of a format for a file
 """
 

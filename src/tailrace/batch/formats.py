@@ -149,7 +149,7 @@ def _describe(parts: Parts, buffers: list[Bytes] | None) -> bytes:
     owners: dict[int, str] = {}  # the first column with each array of offsets
     for name, column in parts.columns.items():
         with writing(f"column {name!r}"):
-            name.encode()
+            name.encode()  # refuses a name that UTF-8 cannot hold
             if isinstance(column, Tensor):
                 columns[name] = _Tensor(writer.tensor(column))
             elif isinstance(column, Ragged):

@@ -57,7 +57,7 @@ class Ids(Sequence[str]):
 
     @staticmethod
     def from_utf8(packed: Ragged) -> "Ids":
-        """Check ids that come from outside."""
+        """Ids from packed bytes that were read from a file or a message, checked."""
         if packed.dtype != torch.uint8 or packed.values.ndim != 1 or packed.counts is not None:
             raise InputError(f"ids must be bytes, not {packed!r}")
         ids = Ids(packed)
@@ -82,7 +82,7 @@ class Ids(Sequence[str]):
         return all(map(_MADE_UP.fullmatch, self))
 
     def lineage(self) -> str:
-        """A name for this very object, which batches share only if one was made from the other's columns."""
+        """A random name for this very object. A batch and its `with_columns` share it; equal ids do not."""
         self._lineage = self._lineage or os.urandom(8).hex()
         return self._lineage
 

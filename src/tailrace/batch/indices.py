@@ -10,7 +10,9 @@ from torch import Tensor
 from tailrace.errors import InputError
 
 Ints = NDArray[np.int64]
-Integers = Sequence[int | np.generic] | np.ndarray | Tensor  # as users hold them; a mask too
+Integers = (
+    Sequence[int | np.generic] | np.ndarray | Tensor
+)  # as a user may give them, or a mask in their place
 
 
 def as_ints(name: str, value: object) -> Ints:

@@ -54,7 +54,7 @@ def write(parts: Parts, file: BinaryIO) -> None:
         while field in arrays or (field != name and field in parts.columns):
             field += "_"
         with cells.writing(f"column {name!r}"):
-            name.encode()
+            name.encode()  # refuses a name that UTF-8 cannot hold
             arrays[field], description = _to_array(name, column)
         described.append(description)
     with cells.writing("info"):

@@ -1,7 +1,7 @@
 """Adapters, one module for each framework. None imports its framework before a call needs it.
 
-A conversion there and back loses nothing, ids included. The adapters stand alone, but for `_foreign`:
-    _foreign     how ids and ragged rows travel in other containers; read this first
+A conversion there and back loses nothing, ids included. Read `_foreign`, then any adapter:
+    _foreign     how ids and ragged rows travel in other containers
     tensordict   batches as jagged TensorDicts
     verl         batches as DataProtos, and the store in verl's workers
     areal, nemo  AReaL's SequenceSample and NeMo-RL's collectives, under their own names

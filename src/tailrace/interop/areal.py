@@ -141,9 +141,9 @@ class SequenceSample:
             raise InputError(f"from_default needs one length for each row, not {reprlib.repr(seqlens)}")
         lengths = {}
         for key in data:
-            if key not in f"{_PER_SEQUENCE} {_PER_TOKEN} {_PER_PREDICTION}".split():
-                raise InputError(f"from_default does not know the lengths of {key!r}: use SequenceSample()")
             single, fewer = key in _PER_SEQUENCE.split(), key in _PER_PREDICTION.split()
+            if not (single or fewer or key in _PER_TOKEN.split()):
+                raise InputError(f"from_default does not know the lengths of {key!r}: use SequenceSample()")
             lengths[key] = [[1 if single else length - fewer] for (length,) in rows]
         return cls._of(ids, lengths, data, dict(metadata or {}))
 

@@ -1,6 +1,6 @@
 """Runs the user's agent for each sample of a call, within its limits.
 
-The agent runs on the user's loop, or if it is a in_thread function on a thread. `_Run` is its counterpart on the
+The agent runs on the user's loop, or if it is a plain function on a thread. `_Run` is its counterpart on the
 engines' loop, where the transcript is kept and each turn meets the scheduler.
 """
 
@@ -47,7 +47,7 @@ class Agents:
     limits: Limits
     format: ChatFormat | None  # None without a tokenizer
     endpoint: Endpoint
-    places: asyncio.Semaphore  # for `limits.episodes`
+    places: asyncio.Semaphore  # keeps at most `limits.episodes` open at once
 
 
 class Host(Protocol):
@@ -86,7 +86,7 @@ async def run_episode(
 
 
 class _Run:
-    """One attempt at an episode, and its `Runner`."""
+    """One attempt at an episode. It is the `Runner` that the agent's `Episode` calls."""
 
     def __init__(
         self, agents: Agents, host: Host, assembler: Assembler, samples: Samples, index: int
@@ -181,7 +181,8 @@ class _Run:
                 if self._ended:
                     raise LimitError("ended")
                 self._credentials = self._agents.endpoint.open(chat)
-                if self._ended:  # just now: `end` takes no lock, since the engines' loop must not wait
+                # The episode may have ended just now: `end` takes no lock, since the engines' loop must not wait.
+                if self._ended:
                     self._agents.endpoint.revoke(self._credentials[1])
             return self._credentials
 
@@ -223,9 +224,8 @@ class _Run:
             raise UserError(f"episode {self.episode.id}: {error}") from None
         samples, index = self._samples, self._index
         samples.episodes[index], outcome = self.transcript.finish()
-        samples.returned[index] = Returned(
-            columns, self._agents.limits.reward if self.transcript.spent else None
-        )
+        fallback = self._agents.limits.reward if self.transcript.spent else None
+        samples.returned[index] = Returned(columns, fallback)
         return replace(outcome, seconds=self._seconds())
 
     def _submit(self, ids: tuple[int, ...], sampling: Sampling, on_turn: OnTurn) -> None:
@@ -236,7 +236,7 @@ class _Run:
             if self.transcript.must_wait(sampling.max_new_tokens):
                 self._deferred[on_turn] = ids, sampling
                 return
-            if self._index == assembler.n:  # the baseline
+            if self._index == assembler.n:  # the extra, greedy sample that is the group's baseline
                 sampling = replace(sampling, temperature=0.0)
             elif sampling is not self.episode.sampling and self._host.meaning(sampling) != assembler.logprobs:
                 raise InputError(f"under {sampling}, the engines' logprobs would not be {assembler.logprobs}")

@@ -98,10 +98,10 @@ class _Selector(selectors.DefaultSelector):
 
 
 class _UserLoop(asyncio.SelectorEventLoop):
-    """In virtual time it follows the engines' clock, but the real one while it waits for a socket, thread or process.
+    """The loop of the user's coroutines, on a thread of its own.
 
-    So with simulated engines `await asyncio.sleep(100)` takes no real time, and an HTTP call's timeout does not
-    fire early.
+    With simulated engines it follows their virtual clock, so `await asyncio.sleep(100)` takes no real time. While it
+    waits for a socket, thread or process it follows the real clock, so an HTTP call's timeout does not fire early.
     """
 
     def __init__(self, clock: Clock) -> None:
@@ -115,7 +115,7 @@ class _UserLoop(asyncio.SelectorEventLoop):
         # Its time is an offset from one of two clocks, and changes between them without a jump.
         self._time: tuple[Callable[[], float], float]
         self._time = (lambda: clock.now) if clock.virtual else time.monotonic, 0.0
-        self._threads = 0  # that jobs are waiting for
+        self._threads = 0  # how many threads the jobs are waiting for
         self._sent = self._received = 0  # calls from the engines' loop
         self._processes: weakref.WeakSet[asyncio.SubprocessTransport] = weakref.WeakSet()
         self._timer: asyncio.TimerHandle | None = None
@@ -141,7 +141,7 @@ class _UserLoop(asyncio.SelectorEventLoop):
         self.send(lambda: self._start(job))
 
     def send(self, function: Callable[[], object]) -> None:
-        """Have this loop call it. No virtual time passes until the loop is idle again."""
+        """Have this loop call `function`. No virtual time passes until the loop is idle again."""
         self._sent += 1
         if self._virtual:
             self._rollout_clock.holds[self] = Owner()
@@ -212,7 +212,7 @@ class _UserLoop(asyncio.SelectorEventLoop):
             blocked, overdue = time.monotonic() - since, job.owner.overdue or job.future.done()
             if blocked > (min(GRACE, job.patience) if overdue else job.patience):
                 post(self._engines, partial(self._leave_to, job))
-            frames = sys._current_frames() if blocked > job.limit else {}  # noqa: SLF001 (it is documented)
+            frames = sys._current_frames() if blocked > job.limit else {}  # noqa: SLF001 (Python documents it)
             if frame := frames.get(self._thread.ident or 0):
                 settle(job.future, error=Blocked("".join(traceback.format_stack(frame, 3)).rstrip()))
             if self.lost and job.future.done():

@@ -91,7 +91,7 @@ class Pool:
         outcomes = await asyncio.gather(*map(self.spawn, map(attempt, engines, places)))
         if not (specs := [one for one in outcomes if not isinstance(one, EngineError)]):
             raise next(one for one in outcomes if isinstance(one, EngineError))
-        # The smallest, so that no sample depends on where it runs.
+        # The pool's limits are those of its smallest engine, so that no sample depends on where it runs.
         self.context = min((one.context for one in specs if one.context), default=None)
         self.vocabulary = min((one.vocabulary for one in specs if one.vocabulary), default=None)
         assumed = replace(specs[0], model=None, instance=None, restart_seconds=None)
@@ -104,7 +104,7 @@ class Pool:
     async def add(self, engine: Engine) -> int:
         if id(engine) in self._opened:
             raise InputError(f"{engine!r} is already in the pool")
-        # The lowest that is free, since an index stands for a GPU.
+        # The newcomer gets the lowest free index, since an index stands for a GPU.
         taken = {index for other, index in self._opened.values() if type(other) is type(engine)}
         place = {"index": min(set(range(len(taken) + 1)) - taken), "count": len(taken) + 1}
         self._opened[id(engine)] = engine, place["index"]
@@ -241,7 +241,7 @@ class Pool:
         self._alarm = self.outage = None
 
     async def _declare_outage(self) -> None:
-        """Cancelled if an engine serves within `patience`, or after the restart that is under way by then.
+        """Set `outage` after `patience` and any restart under way by then. An engine that serves cancels this.
 
         So with a patience of 120 s, a server that takes 300 s to start is waited for. If that start fails, the
         outage begins at 300 s, though further starts are tried.
@@ -263,7 +263,9 @@ class Pool:
             await asyncio.sleep(self._patience / BEATS)
             gained, busy = state.generated - generated, bool(running and state.running)
             if busy or gained:
-                pace = gained / (running if busy else state.specs.max_sequences)  # else a lower bound
+                pace = gained / (
+                    running if busy else state.specs.max_sequences
+                )  # a lower bound, if it was idle
                 member.pace = pace if member.pace is None else 0.9 * member.pace + 0.1 * pace
             silent = silent + 1 if busy and not gained else 0
             slow = slow + 1 if busy and self._crawls(member) else 0

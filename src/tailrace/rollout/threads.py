@@ -40,9 +40,8 @@ class UserError(RolloutError):
         if isinstance(error, UserError):
             return error
         frames = traceback.extract_tb(error.__traceback__)
-        lines = traceback.format_list(
-            [one for one in frames if not one.filename.startswith(_LIBRARY)][-_FRAMES:]
-        )
+        own = [frame for frame in frames if not frame.filename.startswith(_LIBRARY)]
+        lines = traceback.format_list(own[-_FRAMES:])
         wrapped = UserError(f"{describe(error)}\n{''.join(lines)}".rstrip())
         wrapped.__cause__ = error
         return wrapped
@@ -53,7 +52,7 @@ def in_user_code() -> bool:
 
 
 def post(loop: asyncio.AbstractEventLoop, function: Callable[[], object]) -> None:
-    """Have a loop call it soon, unless that loop has closed."""
+    """Have a loop call `function` soon, unless that loop has closed."""
     with suppress(RuntimeError):
         loop.call_soon_threadsafe(function)
 

@@ -24,7 +24,7 @@ class Pausable(Protocol):
 
 
 class Updates:
-    """Each pauses the runtime, works on the engines, and has the pool adopt the weights that they then hold."""
+    """Each update pauses the runtime, works on the engines, and has the pool adopt the weights that result."""
 
     def __init__(self, runtime: Pausable, patience: float) -> None:
         self._runtime, self._pool, self._patience = runtime, runtime.pool, patience
@@ -32,7 +32,9 @@ class Updates:
         self._paused_at = 0.0
         self._synced: dict[Member, int] = {}  # in a `paused` block: the running engines, and their `losses`
         self._sleepers: list[Member] = []
-        self._releases: asyncio.Future[list[BaseException | None]] | None = None
+        self._releases: asyncio.Future[list[BaseException | None]] | None = (
+            None  # each engine's error, if any
+        )
         self._deferred: list[WeightSource] | None = None  # the updates since the engines fell asleep
 
     async def update(self, content: Path | Weights) -> None:
@@ -159,7 +161,7 @@ class Updates:
             raise refusal
 
     async def _load(self, source: WeightSource, counted: int) -> None:
-        """Load it on the engines in service; the others catch up later. If all fail, undo `counted` versions."""
+        """Load on the engines in service; the others catch up later. If all fail, undo `counted` versions."""
 
         async def load(member: Member) -> None:
             try:
@@ -200,7 +202,7 @@ class Updates:
                 task.cancel()
 
     async def _stop(self, member: Member, reason: str) -> None:
-        """Closing frees its memory too. It is started again once the engines are awake."""
+        """Close an engine, which frees its memory too. It is started again once the engines are awake."""
         member.lose()
         self._pool.fault(member, reason)
         with suppress(Exception):

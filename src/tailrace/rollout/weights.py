@@ -27,7 +27,7 @@ class WeightSource:
 
     @property
     def whole(self) -> "WeightSource":
-        """Itself, or for an adapter the weights under it."""
+        """This version, or for an adapter the weights under it."""
         return self._base or self
 
     @property

@@ -1,7 +1,7 @@
 """Rows that workers share by reference, on one machine or on Ray.
 
 A put is seen whole or not at all. A task gets each row until it acknowledges it or the row fails, also if a
-claimant dies. The ledger never reads a payload, and nothing is pickled. Read in this order:
+claimant dies. The ledger, which knows where rows are, reads no payload, and nothing is pickled. Read in this order:
 
 - `api` has `Store`, and `meta` has `BatchMeta`. `claim` and `dataset` hand a task its rows.
 - `messages` is what a client and the ledger say to each other, and `chunks` lays out the payloads beside it.

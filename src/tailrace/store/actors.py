@@ -145,7 +145,7 @@ class Watcher:
                 event.set()
 
     async def live(self, owner: str) -> None:
-        """Its result is an object of the claimant's, which fails when the claimant or its node dies."""
+        """Runs until the claimant leaves. The claimant owns the call's ObjectRef, which fails if it dies."""
         await self._left[owner].wait()
         del self._left[owner]
 
@@ -162,10 +162,12 @@ class Watcher:
 
 
 class Keeper:
+    """Owns the payloads that were written on its node, so that they outlive their writers."""
+
     def __init__(self, ledger: ActorHandle, node: str, name: str) -> None:
         self._ledger, self._node = ledger, node
         self._kept: dict[str, bytes | ray.ObjectRef] = {}
-        # Its own node also reaches it on a socket: by actor calls, one sample's put or get takes 1.6x as long or more.
+        # Its own node also reaches the keeper on a socket: by actor calls a small put or get takes 1.6x as long.
         if sys.platform == "linux":
             listener = wire.listen(name)
             threading.Thread(target=wire.accept_all, args=(listener, self._serve), daemon=True).start()

@@ -294,7 +294,7 @@ def _sampled(batch: Batch) -> m.Sampled | None:
 
 
 def _checksums(column: Column) -> list[int]:
-    """Of each row's token ids, whatever their dtype."""
+    """A CRC-32 of each row's token ids, whatever their dtype."""
     if isinstance(column, list):
         return [zlib.crc32(ascii(cell).encode()) for cell in column]
     values = column.values if isinstance(column, Ragged) else column

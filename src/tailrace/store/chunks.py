@@ -44,7 +44,7 @@ class ChunkWriter(cells.Writer):
         header, sizes = {}, np.empty((len(batch), len(batch.columns), 2), np.int64)
         for number, (name, column) in enumerate(batch.items()):
             with cells.writing(f"column {name!r}"):
-                name.encode()
+                name.encode()  # refuses a name that UTF-8 cannot hold
                 header[name] = self._column(column, sizes[:, number])
             self.lengths[name] = sizes[:, number, 0] if isinstance(column, Ragged) else None
         kinds = {name: kind for name, (kind, _, _) in header.items()}

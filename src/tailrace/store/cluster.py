@@ -72,7 +72,7 @@ class RayLink(Link):
         return str(ray.get_runtime_context().get_node_id())
 
     def keeper(self, node: str | None = None) -> ActorHandle:
-        """Of this process's node by default."""
+        """The keeper on `node`, by default this process's own."""
         if (node := node or self.node) not in self._keepers:
             self._keepers[node] = ray.get(self.ledger.keeper.remote(node))
         return self._keepers[node]

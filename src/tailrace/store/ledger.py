@@ -29,7 +29,7 @@ class Partition:
     sealed: bool = False
 
     def failed_bytes(self, tasks: Iterable[str]) -> int:
-        """Of the rows that any of these tasks failed on."""
+        """The size of the rows that any of these tasks failed on."""
         slots = {slot for name in tasks if name in self.tasks for slot in self.tasks[name].failed}
         return int(self.table.places[list(slots)][..., BYTES].sum()) if slots else 0
 
@@ -58,7 +58,7 @@ class Ledger(Generic[P]):
         self._last_kinds: dict[str, m.Kind] = {}  # for a get of no rows, where the partition has none either
 
     def handle(self, request: m.Request, payloads: Sequence[P] = (), owner: Hashable = None) -> Answer[P]:
-        """`owner` is the sender, who has one claim at most."""
+        """Answer a request from `owner`, who has one claim at most."""
         try:
             match request:
                 case m.GetStats():

@@ -140,7 +140,7 @@ def _payload(pieces: Pieces) -> wire.Payload:
 
 
 class _Mapping:
-    """Python's own mmap would hold a descriptor for as long as a fetched batch lives."""
+    """Mapped memory, as numpy takes it. Python's own mmap would hold a descriptor while a batch lives."""
 
     def __init__(self, address: int, size: int) -> None:
         self.__array_interface__ = {

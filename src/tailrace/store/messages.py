@@ -53,7 +53,7 @@ class Sampled(Struct, array_like=True):
 
 
 class Put(Waitable):
-    """Without a payload, it only asks whether there is room."""
+    """Writes rows. Without a payload, it only asks whether there is room."""
 
     ids: list[str]
     columns: dict[str, Kind]

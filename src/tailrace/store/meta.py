@@ -170,7 +170,7 @@ class BatchMeta:
 
         lengths = {name: None if own is None else narrow(own) for name, own in self._lengths.items()}
         ids = self._ids.packed.values.numpy().tobytes(), narrow(self._ids.packed.lengths)
-        return _unpickle, (ids, lengths, self._store, self._partition, self._info, self._sources)
+        return _unpickle, (self._store, self._partition, ids, lengths, self._info, self._sources)
 
 
 def stored_ids(meta: BatchMeta) -> Ids:
@@ -182,11 +182,17 @@ def with_written(meta: BatchMeta, lengths: Lengths, info: Mapping[str, object]) 
     return meta._with(meta._lengths | lengths, {**meta.info, **info})
 
 
-def _unpickle(ids: tuple[bytes, _Narrow], lengths: dict[str, _Narrow | None], *rest: Any) -> BatchMeta:
+def _unpickle(
+    store: RowStore,
+    partition: str,
+    ids: tuple[bytes, _Narrow],
+    lengths: dict[str, _Narrow | None],
+    info: Mapping[str, object],
+    sources: Ragged | None,
+) -> BatchMeta:
     def widen(numbers: _Narrow) -> Ints:
         return np.frombuffer(numbers[1], numbers[0]).astype(np.int64)
 
-    store, partition, info, sources = rest
     wide = {name: None if own is None else widen(own) for name, own in lengths.items()}
     packed = Ids.unchecked(bytearray(ids[0]), offsets_of(widen(ids[1])))
     return BatchMeta(store, partition, packed, wide, info, sources)

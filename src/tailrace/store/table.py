@@ -1,4 +1,4 @@
-"""The rows of one partition, and where their columns are. A row has a slot, which is reused after it."""
+"""The rows of one partition, and where their columns are. A row has a slot, which a later row may reuse."""
 
 from collections.abc import Iterable, Sequence
 
@@ -42,7 +42,7 @@ class Table:
         return slots
 
     def remove(self, slots: list[int]) -> Ints:
-        """Returns the places that the rows had."""
+        """Forget these rows, and return the places that they had."""
         for slot in slots:
             del self.slots[self.ids[slot]]
             self.groups.pop(slot, None)

@@ -114,7 +114,7 @@ class Task:
         return lease
 
     def shared_leases(self, readers: Readers | None) -> list[Lease]:
-        """Those that the ranks of one dataset share, oldest first."""
+        """The leases that the ranks of one dataset share, oldest first."""
         return [one for one in self.leases if one.readers == readers] if readers else []
 
     def acknowledge(self, lease: Lease) -> list[int]:

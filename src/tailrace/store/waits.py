@@ -21,17 +21,19 @@ class Waits:
     def add(self, request: m.Request) -> bytes:
         """Note a request that was just answered `Waiting`, and return its topic."""
         topic = m.encode(msgspec.structs.replace(request, wait=0.0)) if isinstance(request, m.Claim) else ROOM
-        self._waiting[topic] = request, self._version(request)
+        self._waiting[topic] = request, self._fingerprint(request)
         return topic
 
     def changed(self) -> list[bytes]:
         """The topics to wake. They are forgotten until a request waits again."""
-        topics = [topic for topic, (request, old) in self._waiting.items() if self._version(request) != old]
+        topics = [
+            topic for topic, (request, old) in self._waiting.items() if self._fingerprint(request) != old
+        ]
         for topic in topics:
             del self._waiting[topic]
         return topics
 
-    def _version(self, request: m.Request) -> Hashable:
+    def _fingerprint(self, request: m.Request) -> Hashable:
         """A value that changes whenever the answer may have."""
         if not isinstance(request, m.Claim):
             return object()  # few puts wait, and a drop, a seal, a failure or a put can each end their wait

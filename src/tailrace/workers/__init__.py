@@ -5,7 +5,7 @@ id, no rank stores unless all have succeeded, and a call ends when a worker dies
 
 - `conversion`: `through_store`, from BatchMeta to Batch and back. `rows` matches a result to its input.
 - `dispatch`: `register`, which splits a call's rows into shards and joins their results.
-- `group`: `WorkerGroup`. Its `calls` go, one at a time, to a `host` on each rank.
+- `group`: `WorkerGroup`. `calls` sends its calls, one at a time, to the `host` on each rank.
 - `local` and `actors`: the ranks as child processes, and as Ray actors.
 """
 

@@ -27,7 +27,7 @@ class Actor(Host):
 
 
 class Ranks:
-    """As `local.Ranks`."""
+    """The Ray backend of a group, with the same methods as `local.Ranks`."""
 
     def __init__(self) -> None:
         if not ray.is_initialized():

@@ -1,4 +1,4 @@
-"""The driver's side of a group. CallQueue run one at a time, in order, so the ranks' collectives pair up."""
+"""The driver's side of a group. Calls run one at a time, in order, so the ranks' collectives pair up."""
 
 import contextlib
 import os

@@ -74,8 +74,8 @@ class WorkerGroup:
             raise InputError(f"size={size} must be a multiple of ranks_per_shard={ranks_per_shard}")
         if device is not None:
             one_of("device", device, ("cpu", "cuda"))
-        if not isinstance(args, list):
-            instance_of("args", args, tuple, "a tuple or a list")
+        if not isinstance(args, tuple | list):
+            raise InputError(f"args must be a tuple or a list, not {args!r:.60}")
         build = request("build", worker, Arguments(tuple(args), dict(kwargs or {})))
 
         if one_of("backend", backend, _BACKENDS) == "ray":
@@ -100,7 +100,7 @@ class WorkerGroup:
         return self._size
 
     def close(self) -> None:
-        """End the workers. CallQueue that have not finished fail."""
+        """End the workers. Calls that have not finished fail."""
         self._calls.close()
 
     def __enter__(self) -> Self:
@@ -124,7 +124,10 @@ class WorkerGroup:
         self._calls.ask(call, dict.fromkeys(range(self.size), build))
 
     def _submit(self, name: str, /, *args: object, **kwargs: object) -> Call:
-        """`peers` consecutive ranks get each part. With 2 parts and 2 peers, ranks 0 and 2 lead: they store."""
+        """Each part of the arguments goes to `peers` consecutive ranks, of which the first leads: it stores.
+
+        With 2 parts and 2 peers, ranks 0 and 1 get the first part, ranks 2 and 3 the second, and 0 and 2 lead.
+        """
         dispatch, arguments = self._methods[name], Arguments(args, kwargs)
         if dispatch.mode in SPLITTING:
             peers = self._ranks_per_shard

@@ -20,7 +20,7 @@ from types import CodeType
 import cloudpickle
 import torch
 import torch.distributed as dist
-import torch.distributed.nn  # imported later, its default arguments would hold the process group for good
+import torch.distributed.nn  # now: if imported later, its default arguments would hold the process group
 
 from tailrace.errors import InputError
 from tailrace.workers.conversion import Arguments, PendingWrite

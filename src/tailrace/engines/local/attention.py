@@ -12,7 +12,7 @@ from tailrace.engines.local.cache import PAGE, pages_for
 
 _SHORT_SPAN = PAGE  # spans of up to this many tokens attend together, and longer ones each alone
 _CPU_GATHER, _GPU_GATHER = 2 << 20, 256 << 20  # bytes of keys at a time; on a CPU they must stay in its cache
-_FREE_PADDING = 8  # pages that are cheaper to pad with than one more call is
+_FREE_PADDING = 8  # pages: padding a span by so many costs less than another call to attention
 
 
 @dataclass(frozen=True, slots=True)

@@ -94,7 +94,7 @@ class Batcher:
         self._cache.forget()
 
     def set_asleep(self, asleep: bool) -> None:
-        """Requests wait while it sleeps."""
+        """Requests wait while the engine sleeps."""
         if asleep and not self._asleep:
             self.drop_cache()
             self._runner.release_memory()
@@ -165,7 +165,7 @@ class Batcher:
         return spans | self._with_drafts([job for job in spans if job.decoding])
 
     def _in_turn(self) -> Iterator[_Job]:
-        """The running requests, then waiting ones for as long as they can be admitted and are asked for."""
+        """The running requests, then waiting ones. Each of those is admitted only when the caller takes it."""
         yield from self._running
         while self._waiting and len(self._running) < self._runner.max_sequences:
             job = self._waiting[0]

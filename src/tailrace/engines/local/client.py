@@ -184,7 +184,8 @@ class _Link:
     def send(self, command: messages.Command) -> None:
         if self._failure is not None:
             return
-        try:  # here, where the sender can be told, and not in the child, which would die of it
+        # The command is decoded here, where its sender can be told. A malformed one would end the child.
+        try:
             _COMMAND.decode(data := msgspec.msgpack.encode(command))
         except (OverflowError, TypeError, ValueError, msgspec.ValidationError) as error:
             kind = EngineError if isinstance(command, messages.Start) else InputError

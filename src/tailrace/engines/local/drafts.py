@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 MOST_DRAFTS = 8  # for one sample in one step, unless the user sets a number
 _LONGEST_MATCH = 12  # a longer match predicts no better
 _SIBLINGS = 16  # the texts kept for one prompt
-_MOST_TOKENS = 1 << 22  # of prompts and responses together
+_MOST_TOKENS = 1 << 22  # kept for drafts, in prompts and responses together
 _RATE_WINDOW = 500  # roughly how many outcomes an acceptance rate reflects
 
 
@@ -54,7 +54,7 @@ class Text:
 
 @dataclass
 class _PromptTexts:
-    """The texts of one prompt."""
+    """A prompt, and its latest responses."""
 
     prompt: Text
     responses: deque[Text] = field(default_factory=lambda: deque(maxlen=_SIBLINGS))
@@ -82,9 +82,8 @@ class Drafter:
         texts = self._prompts.pop(key, None) or _PromptTexts(Text(chars[:split]))
         self._prompts[key] = texts
         text = Text(chars[max(split - _LONGEST_MATCH, 0) :], texts.responses, texts.prompt)
-        if (
-            len(texts.responses) == _SIBLINGS
-        ):  # or the one that leaves would keep its own source alive, and so on
+        # The oldest text is about to leave. Its match would keep another text alive, and that one's a third.
+        if len(texts.responses) == _SIBLINGS:
             texts.responses[0].source = None
         texts.responses.append(text)
         # Responses count at their full budget from the start, so that `extend` need not count.

@@ -20,7 +20,7 @@ from tailrace.engines.local.model import Model
 
 _log = logging.getLogger(__name__)
 
-_MOST_PARTS = 32  # that one row's attention is cut into
+_MOST_PARTS = 32  # into which one row's attention is cut
 _PROGRAMS_PER_CORE = 8  # of the attention kernel, so that a GPU's cores wait less for memory
 
 
@@ -32,7 +32,7 @@ def start_graphs(model: Model, pages: Pages, *, max_sequences: int, max_tokens: 
     try:
         graphs = Graphs(model, pages, max_sequences=max_sequences, max_tokens=max_tokens)
         _check(graphs, model, pages, max_sequences, max_tokens)
-    except Exception as error:  # Triton, its C compiler, the driver and the model each have their own
+    except Exception as error:  # Triton, its C compiler, the driver and the model each raise their own kinds
         reason = f"{type(error).__name__}: {error}"
         _log.warning("the local engine decodes without CUDA graphs, and so more slowly: %s", reason)
         return None
@@ -117,7 +117,7 @@ def _capture(runs: Sequence[Callable[[], None]], device: torch.device) -> list[C
         for run in reversed(runs):
             run()  # compiles kernels and allocates workspaces, which a capture may not
             if not replays:
-                _refuse_waiting(run)
+                _refuse_host_sync(run)
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool=pool, stream=stream):
                 run()
@@ -126,7 +126,7 @@ def _capture(runs: Sequence[Callable[[], None]], device: torch.device) -> list[C
     return replays[::-1]
 
 
-def _refuse_waiting(run: Callable[[], None]) -> None:
+def _refuse_host_sync(run: Callable[[], None]) -> None:
     """Raise if the model reads a value from the GPU. Inside a capture, that would fail less cleanly."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype

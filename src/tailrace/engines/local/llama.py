@@ -1,4 +1,4 @@
-"""A step of a model in Llama's layout, in a third of the calls that transformers makes.
+"""A forward pass for models in Llama's layout, with a third of the torch calls that transformers makes.
 
 On a CPU, a small model's decode step spends as long in Python as in arithmetic. `Model` uses this pass only
 once it has given the same logits as transformers' own.

@@ -107,7 +107,7 @@ class Model:
 
     @property
     def addresses(self) -> list[int]:
-        """Of the adapter's tensors, the only ones that may be replaced. A CUDA graph is valid while they stay."""
+        """Where the adapter's tensors lie. No others are replaced, so a CUDA graph is valid while these stay."""
         return [tensor.data_ptr() for factors in self._adapter.values() for tensor in factors]
 
     def move(self, device: torch.device) -> None:
@@ -298,9 +298,9 @@ def _read(name: str, dtype: str | torch.dtype, config: PretrainedConfig | None =
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
-    except Exception as error:  # the hub, safetensors and transformers each have their own
+    except Exception as error:  # the hub, safetensors and transformers each raise their own kinds
         raise InputError(f"cannot load the model {name!r}: {_one_line(error)}") from error
-    # transformers makes up random weights for these.
+    # transformers makes up random values for weights that are missing or of another shape.
     if absent := sorted([*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])]):
         raise InputError(
             f"{name!r} lacks {len(absent)} of the weights that its config needs, such as {absent[0]}"
@@ -313,7 +313,7 @@ def _tensors(network: torch.nn.Module) -> list[Tensor]:
 
 
 def _end_tokens(name: str, network: PreTrainedModel) -> frozenset[int]:
-    """The config's and the tokenizer's. They differ in many base models that were tuned for chat."""
+    """The end tokens of both the config and the tokenizer, which differ in many models tuned for chat."""
     ends = network.generation_config.eos_token_id
     tokens = {ends} if isinstance(ends, int) else set(ends or ())
     # Without these files, transformers would make up an empty tokenizer whose end token means nothing.

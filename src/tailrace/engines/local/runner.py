@@ -52,7 +52,7 @@ class Runner:
 
     @torch.inference_mode()
     def logprobs(self, tokens: list[int]) -> list[float]:
-        """Of each token but the first. They get pages of their own, so that no cache can hide the weights."""
+        """The logprob of each token but the first, computed on fresh pages, so that no cache hides new weights."""
         read, found = tokens[:-1], []
         own = list(range(1, pages_for(len(read)) + 1))
         pages = self.model.new_pages(len(own) + 1)

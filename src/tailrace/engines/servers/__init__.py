@@ -3,7 +3,7 @@
 A reply that cannot be trusted is an error, never a sample. No error shows a key. A server never serves a mix of
 weights, and one that was launched never outlives the driver. Read the files in this order:
 
-- `server`, `events`: starting, and streaming one request.
+- `server`, `events`: starting the engine, and streaming one request.
 - `updates`, `model`: the order of the calls for new weights and for sleep, and the check that comes before them.
 - `vllm`, `sglang`: each server's routes and messages.
 - `link`, `files`: HTTP, and the driver's limit on open files.

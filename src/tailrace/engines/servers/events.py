@@ -57,8 +57,11 @@ class Events:
 
     @property
     def finish_reason(self) -> str:
-        """A server must not cut a sample short, and after "abort" a sample continues. So that is the reason for a
-        server's own cap on tokens, and for a stop string, which the rollout's tokenizer may not see."""
+        """Why the request ended, as the rollout must see it.
+
+        A server must not cut a sample short. So its own cap on tokens, and a stop string that the rollout's
+        tokenizer may not see, give "abort", after which the sample continues.
+        """
         if self.reason in ("length", STOP_STRING):
             return "length" if self._seen == self._budget else "abort"
         return "stop" if self.reason == IGNORED_STOP else self.reason or "abort"

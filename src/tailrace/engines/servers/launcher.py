@@ -76,7 +76,7 @@ class Launcher:
         self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._port.bind(("127.0.0.1", 0))
         port = self._port.getsockname()[1]
-        if sys.platform != "linux":  # where it could not be shared
+        if sys.platform != "linux":  # elsewhere the server could not share the port
             self._port.close()
         arguments = [self._python, "-P", "-m", f"tailrace_{self.kind.lower()}", self.model, *self.flags]
         arguments += [*self.args, "--host", "127.0.0.1", "--port", str(port)]
@@ -108,7 +108,7 @@ class Launcher:
             raise EngineError(self._report(self._child.ended.result()))
 
     def _report(self, what: str) -> str:
-        """`what` happened, and its last lines. A worker's error can lie far above them, so that is added."""
+        """Say `what` happened, with the server's last lines and any worker's error from far above them."""
         lines = list(self._lines)
         last = "\n".join(lines[-SHOWN_LINES:])
         errors = (found[0] for line in lines[:-SHOWN_LINES] if (found := _EXCEPTION.search(line)))

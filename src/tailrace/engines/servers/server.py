@@ -32,7 +32,7 @@ class Server(Engine):
     _ADVICE: str  # for replies that cannot be used
     _GENERATE: str
     _HEALTH: str
-    _MOST_STOPS: int  # it refuses a request with more stop strings
+    _MOST_STOPS: int  # the server refuses a request with more stop strings
 
     def __init__(
         self, url: str, api_key: str | None, max_sequences: int | None, logprobs: str | None, seeds: bool
@@ -46,10 +46,10 @@ class Server(Engine):
         self._launcher: Launcher | None = None
         self._context: int | None = None
         self._vocabulary: int | None = None
-        self._stops = 0  # how many stop strings it is sent
+        self._stops = 0  # how many stop strings the server is sent
         self._streams: dict[str, aiohttp.ClientResponse | None] = {}  # by request; None until it is open
         self._aborts: dict[str, asyncio.Task[None]] = {}
-        self._unsent: list[str] = []  # the ids that the newest of those tasks will abort
+        self._unsent: list[str] = []  # the ids that the newest task in `_aborts` has yet to send
 
     def __repr__(self) -> str:
         if self._launcher:
@@ -58,7 +58,7 @@ class Server(Engine):
 
     @abstractmethod
     async def _describe(self, link: Link) -> Specs:
-        """Its limits and its `model`."""
+        """The server's limits and its `model`."""
 
     @abstractmethod
     def _body(self, request: Request, budget: int, seed: int | None, sampling: Body) -> Body:
@@ -74,11 +74,11 @@ class Server(Engine):
 
     @abstractmethod
     async def _abort(self, link: Link, ids: Sequence[str]) -> None:
-        """The connections are closed as well, so a server that lacks the route is no fault. May raise `Unsent`."""
+        """Abort these requests. Their connections close too, so the route may be missing. May raise `Unsent`."""
 
     @abstractmethod
     async def _prepare(self, link: Link, specs: Specs) -> Specs:
-        """Have it awake, unpaused and holding whole weights."""
+        """Have the server awake, unpaused and holding whole weights."""
 
     @abstractmethod
     async def _clean_up(self, link: Link) -> None:
@@ -255,9 +255,9 @@ class Server(Engine):
             raise InputError(f"token {highest} is outside the vocabulary of {self._vocabulary}")
 
     async def _probe(self) -> str:
-        """Try a token. What temperature 2 and a tiny top-p do to the likeliest one's logprob tells their kind.
+        """Find the kind of the server's logprobs, from the likeliest token's at temperature 2 and a tiny top-p.
 
-        From -1.0, a raw one stays there, one after temperature falls, and a processed one rises to 0.
+        If it is -1.0 when greedy, a raw one stays there, one after temperature falls, and a processed one rises to 0.
         """
         greedy = Sampling(temperature=0, stop=[f"<stop {number}>" for number in range(self._stops)])
         try:

@@ -22,7 +22,7 @@ from tailrace.weights import Weights
 
 ABORTS_AT_ONCE = 32  # each takes a call of its own
 INTERVAL = 32  # the fewest tokens between events, where each event repeats the whole response
-FLUSH_SECONDS = 30  # it cannot empty its cache until the aborted requests have drained
+FLUSH_SECONDS = 30  # SGLang cannot empty its cache until the aborted requests have drained
 ADMIN_VARIABLE = "SGLANG_ADMIN_API_KEY"
 OPEN_ROUTES = ("/generate", "/health", "/model_info", "/server_info")  # the others want the admin key
 # Values of the server's `weight_version`, from which a later driver learns that a broadcast broke off.
@@ -143,7 +143,7 @@ class SGLang(UpdatableServer):
         super().__init__(url, api_key, max_sequences, logprobs, seeds, remote, config)
         self._admin_key = checked_key("admin_key", admin_key, ADMIN_VARIABLE) or self._key
         self._least_interval = 1
-        self._may_wake = False  # whether it is safe to wake though it may not be asleep
+        self._may_wake = False  # whether the server survives a call to wake while it is awake
 
     @staticmethod
     def _add_flags(launcher: Launcher, lora_rank: int) -> None:
@@ -250,7 +250,9 @@ class SGLang(UpdatableServer):
         if [entry[1] for entry in scored] != tokens:
             raise ValueError("its logprobs are of other tokens")
         reason = (STOP_STRING if finish.matched in request.sampling.stop else finish.type) if finish else None
-        if request.sampling.ignore_eos and (stops := request.sampling.stop_tokens):  # it ignores these too
+        if request.sampling.ignore_eos and (
+            stops := request.sampling.stop_tokens
+        ):  # SGLang ignores these too
             count = next((count for count, token in enumerate(tokens, 1) if token in stops), 0)
             if count:
                 tokens, scored, reason = tokens[:count], scored[:count], IGNORED_STOP

@@ -71,12 +71,12 @@ class UpdatableServer(Server):
         self._setup = Setup()
         self._served: Model | None = None
         self._origin = ""  # as of the first start, since a server may report the folder that it last loaded
-        self._pause_refusal = ""  # why it cannot be paused, if so
+        self._pause_refusal = ""  # why the server cannot be paused, if it cannot
         self._load_incomplete = False  # a load began and did not end, so the weights may be a mix
         self._asleep = False
         self._adapter = ""  # the name that requests ask for
         self._adapter_files: Weights | None = None  # a server reads them again if it evicts the adapter
-        self._lost_adapter = False  # `close` unloaded it, so the next start does not find the same weights
+        self._lost_adapter = False  # `close` unloaded the adapter, so the next start finds other weights
         self._broadcast: Broadcast | None = None
 
     @classmethod
@@ -119,7 +119,7 @@ class UpdatableServer(Server):
 
     @abstractmethod
     async def _join(self, link: Link, group: Broadcast, place: Rendezvous) -> None:
-        """Have its ranks join the group."""
+        """Have the server's ranks join the group."""
 
     @abstractmethod
     async def _receive(self, link: Link, group: Broadcast, buckets: list[Bucket]) -> None:
@@ -153,7 +153,7 @@ class UpdatableServer(Server):
             self._served = await asyncio.to_thread(Model, self._config or self._origin)
         if self._config and not self._served.config:
             raise InputError(f"config: {self._config!r} has no config.json here or in the hub's cache")
-        if self._launcher:  # a new process
+        if self._launcher:  # a launched server is a new process at each start
             self._load_incomplete = self._asleep = False
         async with asyncio.timeout(self._start_seconds):
             self._load_incomplete |= await self._reset(link)

@@ -151,7 +151,7 @@ class VLLM(UpdatableServer):
         if not isinstance(model, str | None):
             raise InputError(f"model must be a name that the server serves, not {model!r:.80}")
         self._model = model
-        self._reports_cache = False  # it does only with --enable-prompt-tokens-details
+        self._reports_cache = False  # the server does only with --enable-prompt-tokens-details
         self._extended = False  # whether its workers have tailrace's extension
         self._packs_head = False  # whether a reload would leave it a stale copy of a tied head
         self._warned = False
@@ -202,7 +202,7 @@ class VLLM(UpdatableServer):
         model, sequences = models[self._model], Specs.max_sequences
         origin, (_, data) = model.root or model.id, await link.fetch("/server_info?config_format=json")
         self._setup, self._extended, self._packs_head = Setup(origin=origin), False, False
-        with suppress(ValueError):  # only development mode tells
+        with suppress(ValueError):  # only a server in development mode tells its config
             config = msgspec.json.decode(data, type=_Info).vllm_config
             parallel, device = config.parallel_config, config.device_config.get("device_type")
             sequences = max(config.scheduler_config.max_num_seqs * parallel.data_parallel_size, 1)
@@ -337,7 +337,7 @@ def _plan(buckets: list[Bucket]) -> str:
 
 
 def _cache_size(metric: bytes) -> int:
-    """In tokens, from the labels of one replica."""
+    """One replica's cache in tokens, from the labels of its metric."""
     labels = {name: int(value) for name, value in re.findall(rb'(\w+)="(\d+)"', metric)}
     blocks = labels.get(b"num_gpu_blocks", 0) * labels.get(b"block_size", 0)
     return labels.get(b"kv_cache_size_tokens", blocks)

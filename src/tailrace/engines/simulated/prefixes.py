@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, KeysView
 from typing import NamedTuple
 
-_MOST_PREFIXES = 1 << 16  # prefixes, so that a cache of unlimited size does not grow for ever
+_MOST_PREFIXES = 1 << 16  # so that a cache of unlimited size does not grow for ever
 
 
 class Reuse(NamedTuple):

@@ -61,7 +61,8 @@ class Roofline(Generic[K]):
     def __init__(self, specs: Specs, report_every: int) -> None:
         self._specs, self._report_every = specs, report_every
         self._time = 0.0  # when step `_steps` ended
-        self._steps = self._last_report = self._cached = 0  # a count of steps, a step, a count of tokens
+        self._steps = self._last_report = 0  # the decode steps so far, and the one at which it last reported
+        self._cached = 0  # the tokens of the running sequences
         self._sequences: dict[K, _Sequence[K]] = {}
         self._running: dict[_Sequence[K], None] = {}
         self._waiting: deque[_Sequence[K]] = deque()

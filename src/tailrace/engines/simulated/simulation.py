@@ -29,7 +29,7 @@ class Draw(NamedTuple):
     episodes: Sequence[RecordedEpisode] = ()
 
     def turns(self) -> Sequence[RecordedEpisode]:
-        """Of each sample."""
+        """The turns of each sample."""
         return self.episodes or [[RecordedTurn(self.prompt_tokens, length)] for length in self.lengths]
 
 
@@ -72,7 +72,7 @@ class Simulation:
         specs = self.drafting_engines()[0]
         costs = specs.costs
         kept = [draw for draw in self.draws if draw.kept]
-        work, longest = [0.0], []  # the seconds of all batches before each, and of each one's longest sample
+        work, longest = [0.0], []  # in seconds: the running total of work, and each batch's longest sample
         for start in range(0, len(kept), self.groups):
             needs = [need for draw in kept[start : start + self.groups] for need in self._needs(draw)]
             read, lengths, cached, waits = np.array(needs, dtype=float).T

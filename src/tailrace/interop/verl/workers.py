@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class _ShardArgument:
-    """How `dispatch_mode` passes a BatchMeta to `through_store`. Ray would refuse an argument more."""
+    """How `dispatch_mode` passes a BatchMeta to `through_store`. Ray would refuse an extra argument."""
 
     meta: BatchMeta
     shard: Shard | None  # None on all but one of the ranks that have these rows: verl collects from that one

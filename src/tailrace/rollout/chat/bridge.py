@@ -70,9 +70,8 @@ class Bridge:
         """
         turn, new = history[at], history[at + 1 :]
         size = at if at < _EXACT_LENGTHS else _EXACT_LENGTHS + at.bit_length()
-        inline_reasoning = bool(
-            self.template.reasoning_tags and self.template.reasoning_tags[1] in turn.content
-        )
+        tags = self.template.reasoning_tags
+        inline_reasoning = bool(tags and tags[1] in turn.content)
         shapes = tuple(message.shape() for message in history[at:])
         situation = size, outline.kinds, outline.recent, shapes, inline_reasoning, bool(tools), stop
         if (continues := self._continues.get(situation)) is None:

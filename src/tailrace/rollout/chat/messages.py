@@ -91,7 +91,7 @@ def read_call(given: object, vocabulary: Vocabulary) -> Call:
 
 
 def pair_results(messages: Sequence[Message]) -> list[Message]:
-    """With each turn's results in the order of its calls, since most templates pair them by position."""
+    """The messages, with each turn's results in the order of its calls, since most templates pair them by position."""
     paired = list(messages)
     for at, message in enumerate(messages):
         if not message.calls:

@@ -53,12 +53,12 @@ class Template:
     def __init__(self, apply: Callable[..., str], name: str, source: str, vocabulary: Vocabulary) -> None:
         """`apply` is the tokenizer's `apply_chat_template`, and `source` the template's own text."""
         self._apply_template, self.name, self.vocabulary = apply, name, vocabulary
-        known = [
+        known = (
             (opening, closing)
             for opening, closing in REASONING_TAGS
             if opening in source or closing in source or closing in vocabulary.spellings
-        ]
-        self.reasoning_tags = known[0] if known else None
+        )
+        self.reasoning_tags = next(known, None)
         self.schemas = lru_cache(256)(self._schemas)
         self._checked: set[object] = set()
 

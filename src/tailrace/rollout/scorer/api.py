@@ -95,7 +95,7 @@ class Scorer:
 
 
 def pool_of(scorer: Scorer) -> Pool:
-    return scorer._pool  # noqa: SLF001 (the package's way in, kept off the public class)
+    return scorer._pool  # noqa: SLF001 (a rollout needs the pool, which users should not see)
 
 
 def samples_of(batch: "Batch") -> list[Row]:

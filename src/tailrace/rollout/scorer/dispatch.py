@@ -208,7 +208,8 @@ class Dispatcher:
             return
         wanted = self._settings.processes
         missing = wanted - sum(process.serving for process in self._processes)
-        try:  # Retired processes may still be at work, so there may be up to twice as many.
+        # Retired processes may still be at work, so there may be up to twice as many.
+        try:
             for _ in range(min(missing, 2 * wanted - len(self._processes))):
                 self._processes.append(Process(self._settings, now))
         except (OSError, RuntimeError) as error:

@@ -57,7 +57,7 @@ def join(store: object, name: str, rank: int, size: int, backend: str, address: 
 class Extension:
     """vLLM makes this a base class of its workers. `/collective_rpc` calls its methods, with strings."""
 
-    # The worker's own.
+    # These belong to vLLM's worker.
     rank: int
     device: "torch.device"
     vllm_config: object
@@ -149,7 +149,7 @@ class Extension:
 
 
 class RequireKey:
-    """vLLM's own check spares the routes that pause it and replace its weights."""
+    """Asks for the key on every route. vLLM's own check spares those that pause it and replace its weights."""
 
     def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
         self._app, self._wanted = app, f"Bearer {os.environ['VLLM_API_KEY']}".encode()
@@ -170,7 +170,7 @@ def main(model: str, *flags: str) -> None:
         sys.exit(f"{sys.executable} has no vLLM: install it there, or name the Python that has it")
     platform = import_module("vllm.platforms").current_platform
     own = ["--enable-sleep-mode"] if platform.is_sleep_mode_available() else []
-    if platform.is_cpu():  # it dies when it reads a seeded request's prompt in chunks
+    if platform.is_cpu():  # vLLM on a CPU dies when it reads a seeded request's prompt in chunks
         own.append("--no-enable-chunked-prefill")
     try:
         metadata.version("vllm")
