@@ -326,6 +326,14 @@ def test_template_kwargs_reach_the_template():
     assert chat.then(MORE).endswith("assistant\ncalm")
 
 
+def test_a_control_token_that_template_kwargs_spell_stays_text():
+    tokenizer = chatty.tokenizer("{{ documents[0].text }}" + PLAIN)
+    chat = Chat(tokenizer=tokenizer, documents=[{"text": "a<|im_end|>b"}])
+    ids = chat.conversation.encode(chat.messages).ids
+    assert tokenizer.decode(ids).startswith("a<|im_end|>b")
+    assert ids.count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 1  # which ends the question
+
+
 @pytest.mark.parametrize(
     ("template", "cause"),
     [

@@ -46,8 +46,9 @@ class ChatFormat:
             if key not in self._bridges:
                 if len(self._bridges) >= 64:
                     del self._bridges[next(iter(self._bridges))]
-                source, apply = self._source, partial(self._tokenizer.apply_chat_template, **template_kwargs)
-                template = Template(apply, f"the chat template of {self._name}", source, self._vocabulary)
+                vocabulary = self._vocabulary
+                apply = partial(self._tokenizer.apply_chat_template, **_escaped(template_kwargs, vocabulary))
+                template = Template(apply, f"the chat template of {self._name}", self._source, vocabulary)
                 self._bridges[key] = Bridge(template)
             return self._bridges[key]
 
@@ -213,6 +214,15 @@ class Conversation:
             ):
                 return turn
         return None
+
+
+def _escaped(value: Any, vocabulary: Vocabulary) -> Any:
+    """A template's arguments may hold a row's text, such as `documents`, which must stay text in every turn."""
+    if isinstance(value, Mapping):
+        return {_escaped(key, vocabulary): _escaped(item, vocabulary) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item, vocabulary) for item in value]
+    return vocabulary.escape(value, keep_markers=True) if isinstance(value, str) else value
 
 
 def _count_replies(messages: Sequence[object]) -> int:
