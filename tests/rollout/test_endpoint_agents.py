@@ -89,6 +89,17 @@ def no_telemetry():
 # The clients
 
 
+def test_a_call_of_the_prompts_own_tool_reaches_a_client_that_sent_no_tools():
+    def agent(episode, row):
+        with client_of(episode) as client:
+            calls = ask(client).message.tool_calls or []
+        return float([one.function.name for one in calls] == ["add"])
+
+    prompts = tr.read_prompts([{"prompt": QUESTION, "tools": TOOLS}], tokenizer=TOKENIZER)
+    with tr.Rollout([Model(call("add", a=2, b=3))], tokenizer=TOKENIZER, agent=agent) as rollout:
+        assert rollout.generate(prompts, timeout=200)["reward"].tolist() == [1.0]
+
+
 @pytest.mark.parametrize("streamed", [False, True])
 def test_openai_with_parallel_results_in_reverse(streamed):
     async def turn(client, messages):

@@ -145,7 +145,7 @@ class Episode:
             raise
         turn = await self._sample(context.ids, sampling)
         message = conversation.reply(context, turn.tokens, turn.finish_reason, stop=sampling.stop)
-        return Reply(message, turn.finish_reason, len(context.ids), len(turn.tokens))
+        return Reply(message, turn.finish_reason, len(context.ids), len(turn.tokens), context.tools)
 
     async def _serve(self, query: Query) -> Reply:
         """A client of the endpoint may shorten a turn, and has no other say in its sampling."""

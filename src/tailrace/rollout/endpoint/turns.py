@@ -21,6 +21,7 @@ class Reply(NamedTuple):
     finish_reason: str
     prompt_tokens: int
     completion_tokens: int
+    tools: str = ""  # as JSON, the schemas that were offered: the prompt's own, if the query had none
 
 
 class Query(NamedTuple):
@@ -97,7 +98,7 @@ class ServedEpisode:
     async def _take(self, query: Query) -> Answer | ApiError:
         try:
             reply = await self.chat(query)
-            content, calls = _content_and_calls(reply.message, query.tools or [])
+            content, calls = _content_and_calls(reply.message, query.tools or json.loads(reply.tools or "[]"))
             return Answer(
                 id=secrets.token_hex(12),
                 created=int(time.time()),
