@@ -10,9 +10,8 @@ from torch import Tensor
 from tailrace.errors import InputError
 
 Ints = NDArray[np.int64]
-Integers = (
-    Sequence[int | np.generic] | np.ndarray | Tensor
-)  # as a user may give them, or a mask in their place
+# Integers as a user may give them, or a mask in their place.
+Integers = Sequence[int | np.generic] | np.ndarray | Tensor
 
 
 def as_ints(name: str, value: object) -> Ints:

@@ -263,9 +263,8 @@ class Pool:
             await asyncio.sleep(self._patience / BEATS)
             gained, busy = state.generated - generated, bool(running and state.running)
             if busy or gained:
-                pace = gained / (
-                    running if busy else state.specs.max_sequences
-                )  # a lower bound, if it was idle
+                # For an engine that was idle for a part of the beat, this is a lower bound.
+                pace = gained / (running if busy else state.specs.max_sequences)
                 member.pace = pace if member.pace is None else 0.9 * member.pace + 0.1 * pace
             silent = silent + 1 if busy and not gained else 0
             slow = slow + 1 if busy and self._crawls(member) else 0

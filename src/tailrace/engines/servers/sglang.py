@@ -250,9 +250,8 @@ class SGLang(UpdatableServer):
         if [entry[1] for entry in scored] != tokens:
             raise ValueError("its logprobs are of other tokens")
         reason = (STOP_STRING if finish.matched in request.sampling.stop else finish.type) if finish else None
-        if request.sampling.ignore_eos and (
-            stops := request.sampling.stop_tokens
-        ):  # SGLang ignores these too
+        # Under `ignore_eos`, SGLang runs past stop tokens too.
+        if request.sampling.ignore_eos and (stops := request.sampling.stop_tokens):
             count = next((count for count, token in enumerate(tokens, 1) if token in stops), 0)
             if count:
                 tokens, scored, reason = tokens[:count], scored[:count], IGNORED_STOP
