@@ -11,7 +11,7 @@ LISTED = {"question": "Which?", "choices": CHOICES}
 
 def check(*rows):
     """The check of the first row."""
-    return Answers(open_table(list(rows), None, None, None, None)[0], None).check(0, "exact")
+    return Answers(open_table(list(rows), None, None, None, None), None).check(0, "exact")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tailrace as tr
-from tailrace.cli.rewards import pass_at
+from tailrace.cli.summary import pass_at
 from tailrace.runs import RunReader
 
 

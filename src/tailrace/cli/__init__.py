@@ -8,7 +8,7 @@ they show with. `rollout` uses the other files, in this order:
 - `scores`: what `--score` names. The built-in ones are in `answers`, which uses `numbers` and `multiple_choice`.
 - `settings`: whether the command may go on in the run folder.
 - `sampling`: draws what the folder lacks. `recorder` scores it and stores it.
-- `summary`, `rewards`: the closing figures.
+- `summary`: the closing figures.
 """
 
 import sys

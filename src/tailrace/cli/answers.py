@@ -10,7 +10,6 @@ from functools import cached_property
 from tailrace.cli.multiple_choice import MultipleChoice, chosen_label
 from tailrace.cli.numbers import Number, final_number, last_box, only_number
 from tailrace.errors import InputError
-from tailrace.prompts.choices import Choices
 from tailrace.prompts.formatting import Field, find_field, look_up
 from tailrace.prompts.rows import PromptTable
 
@@ -48,9 +47,17 @@ class Answers:
         except InputError as error:
             place = f"{self._table.place(row)}, column {self.column!r}"
             raise InputError(f"{place}: the answer {answer!r:.80} {error}") from None
-        if score == "exact" and (label := self._multiple_choice.right_label(row)):
-            return _chooses(label, self._multiple_choice.choices(row), otherwise=check)
-        return check
+        if score != "exact" or not (label := self._multiple_choice.right_label(row)):
+            return check
+        choices = self._multiple_choice.choices(row)
+
+        def chooses_right(response: str) -> bool:
+            """A response that names no choice is compared with the answer as text."""
+            text = _conclusion(response)
+            chosen = chosen_label(_boxed(text) or text, choices)
+            return check(response) if chosen is None else chosen == label
+
+        return chooses_right
 
     @cached_property
     def _multiple_choice(self) -> MultipleChoice:
@@ -94,17 +101,6 @@ def number(answers: list[object]) -> Check:
 
 
 BUILT_IN = {"exact": exact, "number": number}
-
-
-def _chooses(label: str, choices: Choices, *, otherwise: Check) -> Check:
-    """`otherwise` judges a response that names no choice."""
-
-    def check(response: str) -> bool:
-        text = _conclusion(response)
-        chosen = chosen_label(_boxed(text) or text, choices)
-        return otherwise(response) if chosen is None else chosen == label
-
-    return check
 
 
 def _boxed(text: str) -> str:

@@ -26,7 +26,10 @@ def load(flag: str, given: str, arguments: Sequence[str]) -> Callable[..., objec
     if is_file and not Path(place).is_file():
         raise InputError(f"{flag}: there is no file {place}")
     try:
-        module = _from_file(Path(place).absolute()) if is_file else _from_path(place)
+        # Like a script, a file can import its neighbours.
+        sys.path.insert(0, str(Path(place).absolute().parent if is_file else Path.cwd()))
+        importlib.invalidate_caches()
+        module = _import_file(Path(place).absolute()) if is_file else importlib.import_module(place)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{place}.".startswith(f"{error.name}."):
             raise InputError(f"{flag}: no module {place!r} is in the current folder or on the path") from None
@@ -48,14 +51,11 @@ def code_digest(function: Callable[..., object]) -> str:
     """Changes when the file that defines the function is edited, or a module beside it that has been imported."""
     while isinstance(function, partial):
         function = function.func
-    files = {
-        name: getattr(module, "__dict__", {}).get("__file__") for name, module in sys.modules.copy().items()
-    }
+    modules = sys.modules.copy()
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in modules.items()}
     digest = hashlib.sha256()
     if own := files.get(function.__module__):
-        for file in sorted(
-            {file for file in files.values() if file and Path(file).parent == Path(own).parent}
-        ):
+        for file in sorted({one for one in files.values() if one and Path(one).parent == Path(own).parent}):
             with suppress(OSError):
                 digest.update(Path(file).read_bytes())
     return digest.hexdigest()[:16]
@@ -65,14 +65,8 @@ def _is_dotted(name: str) -> bool:
     return all(part.isidentifier() for part in name.replace("-", "_").split("."))
 
 
-def _from_path(name: str) -> ModuleType:
-    _search_first(Path.cwd())
-    return importlib.import_module(name)
-
-
-def _from_file(path: Path) -> ModuleType:
-    """Import a file, which like a script can import its neighbours. A `json.py` becomes `json_`, not `json`."""
-    _search_first(path.parent)
+def _import_file(path: Path) -> ModuleType:
+    """A `json.py` becomes the module `json_`, and leaves `json` as it is."""
     name = path.stem
     while name in sys.modules:
         name += "_"
@@ -81,11 +75,6 @@ def _from_file(path: Path) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
-
-
-def _search_first(folder: Path) -> None:
-    sys.path.insert(0, str(folder))
-    importlib.invalidate_caches()
 
 
 def _where(error: BaseException) -> str:

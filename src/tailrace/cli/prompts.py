@@ -57,20 +57,15 @@ def prompts(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show how a prompt file is read: its layout, its rows and the first prompts."""
-    table, column = open_table(sources, prompt_column, layout, encoding, prompt_format)
-    encoder = Encoder(system=system)
+    table = open_table(sources, prompt_column, layout, encoding, prompt_format)
+    column, encoder = table.prompt_column, Encoder(system=system)
     rows = list(Prompts(column, table, range(table.size)[:CHECKED], encoder))[:SHOWN]
     first = [_content(table.read(row)[1], encoder) for row in range(len(rows))]
     if as_json:
-        about = {
-            "rows": table.size,
-            "layout": table.layout,
-            "columns": table.columns,
-            "prompt_column": column,
-        }
+        about = {"rows": table.size, "layout": table.layout, "columns": table.columns}
+        text = json.dumps(about | {"prompt_column": column, "first": first}, default=str)
         # Python's JSON lets NaN through, and a message from Parquet may hold any type.
-        shown = json.loads(json.dumps(about | {"first": first}, default=str), parse_constant=str)
-        print(json.dumps(shown))
+        print(json.dumps(json.loads(text, parse_constant=str)))
         return
     print(terminal.plain(f"{table.name}: {table.layout}, {table.size:,} rows, prompts in column {column!r}"))
     for row, (prompt, cells) in enumerate(zip(first, rows, strict=True)):

@@ -14,8 +14,9 @@ import torch
 from tailrace.batch import Batch
 from tailrace.cli import terminal
 from tailrace.cli.scores import Score
-from tailrace.cli.settings import SCORE_COLUMNS, score_settings
+from tailrace.cli.settings import SCORE_COLUMNS, SCORE_SETTINGS
 from tailrace.errors import InputError
+from tailrace.prompts.cells import free_name
 from tailrace.rollout.chain import Tokenizer
 from tailrace.runs import RunReader, shards
 from tailrace.runs.journal import Load
@@ -88,7 +89,8 @@ class Recorder:
         if self._score is None or not self.run.batches:
             return
         held = self.run.settings
-        old_columns, is_same = held.get(SCORE_COLUMNS, []), score_settings(held) == self._score.settings
+        old_columns = held.get(SCORE_COLUMNS, [])
+        is_same = {name: held[name] for name in SCORE_SETTINGS if name in held} == self._score.settings
         if is_same:
             self._columns = list(old_columns)
             if not any(shard["reward"].null_count for shard in RunReader(self.run.path).shards(["reward"])):
@@ -118,11 +120,11 @@ class Recorder:
         """Rename the columns whose names the score needs."""
         for name in self._columns:
             if name in rows:
-                moved = _free_name("prompt", name, self._prompt_columns)
+                moved = free_name("prompt", name, self._prompt_columns)
                 # The rollout has moved a prompt's own aside already if the agent gave one too.
                 is_moved = moved in rows and any(cell is not None for cell in rows[moved])
                 if name not in self._prompt_columns or is_moved:
-                    moved = _free_name("agent", name, rows.columns)
+                    moved = free_name("agent", name, rows.columns)
                 rows = rows.with_columns({moved: rows[name]}).drop(name)
         return rows
 
@@ -143,7 +145,7 @@ class Recorder:
             self._count_rewards(outcome.columns["reward"][0], 1)
             for name, (value,) in outcome.columns.items():
                 for row in own:
-                    cells[row][_free_name("score", name, ["id", *rows.columns])] = value
+                    cells[row][free_name("score", name, ["id", *rows.columns])] = value
         metrics = {
             f"score/{name}": sum(getattr(outcome, name) for outcome in outcomes)
             for name in ("seconds", "timeouts", "crashes")
@@ -153,17 +155,8 @@ class Recorder:
 
     def _with_scores(self, rows: Batch, cells: list[Cells]) -> Batch:
         self._columns = list(dict.fromkeys([*self._columns, *(name for row in cells for name in row)]))
-        columns = {name: [row.get(name) for row in cells] for name in self._columns}
-        return rows.with_columns(
-            {
-                name: column if None in column else torch.tensor(column, dtype=torch.float64)
-                for name, column in columns.items()
-            }
-        )
-
-
-def _free_name(prefix: str, name: str, taken: Collection[str]) -> str:
-    """`name`, or if that is taken `prefix_name`, and so on."""
-    while name in taken:
-        name = f"{prefix}_{name}"
-    return name
+        for name in self._columns:
+            column = [row.get(name) for row in cells]
+            stored = column if None in column else torch.tensor(column, dtype=torch.float64)
+            rows = rows.with_columns({name: stored})
+        return rows

@@ -135,7 +135,7 @@ def rollout(
         Local(model, dtype=dtype) for _ in range(engines or (0 if pool else 2))
     ]
     # Before the model, since the file's faults are the quickest to find.
-    table, column = open_table(sources, prompt_column, layout, encoding, prompt_format)
+    table = open_table(sources, prompt_column, layout, encoding, prompt_format)
     with redirect_stdout(sys.stderr):  # standard output is the summary's, whatever the user's code prints
         act = None if agent is None else functions.load("--agent", agent, ("episode", "row"))
         scoring = choose_score(table, options, stop)
@@ -147,9 +147,8 @@ def rollout(
 
     if max_prompt_tokens is None and known.context and too_long != "error":
         # A prompt that has to be cut anyway leaves room for its response.
-        max_prompt_tokens = known.context - (
-            min(max_new_tokens, known.context // 2) if too_long == "cut" else 1
-        )
+        room = min(max_new_tokens, known.context // 2) if too_long == "cut" else 1
+        max_prompt_tokens = known.context - room
     encoder = Encoder(
         tokenizer=known.tokenizer,
         chat=chat,
@@ -159,7 +158,7 @@ def rollout(
         prefill=prefill,
         template_kwargs=parse_template_kwargs(template_kwargs),
     )
-    all_rows = Prompts(column, table, range(table.size), encoder)
+    all_rows = Prompts(table.prompt_column, table, range(table.size), encoder)
     rows = all_rows[:limit]
     check_prompts(rows, known)
     settings = settings_of(rows, sampling, options) | (scoring.settings if scoring else {})
@@ -185,18 +184,18 @@ def rollout(
         )
         recorder.score_stored()
         noun = "samples" if agent is None else "episodes"
-        missing = fill(recorder, sampler, rows, n=n, model=known, max_failed=max_failed, noun=noun)
+        failed, skipped = fill(recorder, sampler, rows, n=n, model=known, max_failed=max_failed, noun=noun)
         if not run.batches:
             raise InputError(f"all {len(rows):,} prompts of {table.name} are too long, and were skipped")
         summary = summarize(RunReader(out), table.columns, ranks=ranks, micro_batch_tokens=micro_batch_tokens)
     if recorder.timed_out:
         print(f"--score timed out or crashed on {recorder.timed_out:,} {noun}, which got 0", file=sys.stderr)
-    summary |= {"prompts": len(rows), **missing._asdict()}
+    summary |= {"prompts": len(rows), "failed": failed, "skipped": skipped}
     if as_json:
         print(json.dumps(summary))
     else:
         show(summary, out)
-    faults = [f"{missing.failed:,} of {len(rows):,} prompts failed"] if missing.failed else []
+    faults = [f"{failed:,} of {len(rows):,} prompts failed"] if failed else []
     if scoring and (unscored := summary["samples"] - summary.get("rewarded", 0)):
         faults.append(f"{unscored:,} of {summary['samples']:,} {noun} have no reward, since --score failed")
     if faults:

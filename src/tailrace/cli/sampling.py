@@ -7,9 +7,9 @@ same k form one stream. For example, a run of `-n 2 --limit 100` grows to `-n 4 
 
 import logging
 from contextlib import suppress
-from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tailrace.batch import Batch
 from tailrace.cli import terminal
@@ -27,13 +27,6 @@ CHECKED = 2000  # prompts before any engine starts; a bad one further on fails i
 SHARDS = 4  # a shard holds a quarter of the samples that the engines can run at once
 
 
-class Missing(NamedTuple):
-    """How many prompts still lack samples."""
-
-    failed: int
-    skipped: int  # as too long
-
-
 def check_prompts(prompts: Prompts, model: Model) -> None:
     source = Source(prompts, context=model.context, vocabulary=model.vocabulary)
     for row in range(min(len(source), CHECKED)):
@@ -49,8 +42,11 @@ def fill(
     model: Model,
     max_failed: float,
     noun: str,
-) -> Missing:
-    """Bring each prompt to `n` samples, which the display calls `noun`. With none to draw, no engine starts."""
+) -> tuple[int, int]:
+    """Bring each prompt to `n` samples, which the display calls `noun`. With none to draw, no engine starts.
+
+    Returns how many prompts still lack samples: those that failed, and those skipped as too long.
+    """
     counts = _count_samples(recorder, len(prompts))
     subsets = []
     for count in np.unique(counts[counts < n]).tolist():
@@ -70,10 +66,10 @@ def fill(
                 _record_stream(recorder, rollout, subset, groups=groups, max_failed=max_failed)
         counts = _count_samples(recorder, len(prompts))
     skipped = int((counts[prompts.skipped] < n).sum())
-    return Missing(failed=int((counts < n).sum()) - skipped, skipped=skipped)
+    return int((counts < n).sum()) - skipped, skipped
 
 
-def _count_samples(recorder: Recorder, prompts: int) -> "np.ndarray[tuple[int], np.dtype[np.int64]]":
+def _count_samples(recorder: Recorder, prompts: int) -> NDArray[np.int64]:
     counts = np.zeros(prompts, np.int64)
     for shard in RunReader(recorder.run.path).shards(["group", "sample"]):
         np.maximum.at(counts, shard["group"].to_numpy(), shard["sample"].to_numpy() + 1)

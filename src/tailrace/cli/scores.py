@@ -91,9 +91,8 @@ def choose_score(table: PromptTable, options: Settings, stop: list[str]) -> Scor
 def _last_turns(episodes: "Batch", tokenizer: Tokenizer) -> list[str]:
     """What the model wrote last in each row. The whole `response` also has earlier turns and the tools' output."""
     texts = []
-    for tokens, mask in zip(
-        episodes["response_ids"].tolist(), episodes["response_mask"].tolist(), strict=True
-    ):
+    responses, masks = episodes["response_ids"].tolist(), episodes["response_mask"].tolist()
+    for tokens, mask in zip(responses, masks, strict=True):
         stretches = itertools.groupby(zip(tokens, mask, strict=True), key=lambda pair: pair[1])
         turns = [[token for token, _ in stretch] for is_models, stretch in stretches if is_models]
         texts.append(tokenizer.decode(turns[-1], skip_special_tokens=True) if turns else "")

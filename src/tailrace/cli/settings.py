@@ -34,10 +34,6 @@ def settings_of(prompts: Prompts, sampling: Sampling, options: Settings) -> Sett
     return dict(plain_json("settings", settings))
 
 
-def score_settings(settings: Settings) -> Settings:
-    return {name: settings[name] for name in SCORE_SETTINGS if name in settings}
-
-
 def check_continues(run: RevisableRun, wanted: Settings, all_prompts: Prompts) -> None:
     """Refuse settings under which the folder's samples would not have been drawn. `all_prompts` has no `--limit`."""
     held = run.settings
@@ -46,12 +42,8 @@ def check_continues(run: RevisableRun, wanted: Settings, all_prompts: Prompts) -
         if isinstance(held.get(name), int) and held[name] <= wanted[name]:
             allowed.add(name)
     # A fingerprint covers the number of rows, so the folder's is compared with that of as many rows.
-    rows = held.get("rows")
-    if (
-        isinstance(rows, int)
-        and rows != wanted["rows"]
-        and all_prompts[:rows].fingerprint == held.get("prompts")
-    ):
+    is_resized = isinstance(rows := held.get("rows"), int) and rows != wanted["rows"]
+    if is_resized and all_prompts[:rows].fingerprint == held.get("prompts"):
         allowed.add("prompts")
     refused = {name: words for name, words in differences(held, wanted).items() if name not in allowed}
     if refused.keys() & {"model", *PROMPT_OPTIONS}:  # the cause of another fingerprint, in plainer words

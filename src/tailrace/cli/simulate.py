@@ -1,11 +1,13 @@
 """`tailrace simulate`: what each policy would gain, before any GPU hours are spent."""
 
 import json
+from collections import Counter
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
+from rich.table import Table
 from typer import Argument, Option
 
 from tailrace._checks import real_number, whole_number
@@ -68,12 +70,8 @@ def simulate(
     ] = 1,
 ) -> None:
     """Run the real scheduler in virtual time. The default engine models 8B parameters on one H100."""
-    settings = {
-        **locals(),
-        "simulated": True,
-        "trace": str(trace or "synthetic"),
-        "policy": policy or policies.DEFAULT,
-    }
+    settings = dict(locals())  # the options, which a run folder records
+    settings |= {"simulated": True, "trace": str(trace or "synthetic"), "policy": policy or policies.DEFAULT}
     del settings["out"], settings["as_json"]
     for name in ("engines", "groups", "n", "steps", "max_new_tokens", "max_sequences", "max_tokens", "parts"):
         whole_number(terminal.flag(name), settings[name], 1)
@@ -98,16 +96,11 @@ def simulate(
     specs = Specs(max_sequences=max_sequences, max_tokens=max_tokens, costs=costs)
     if (step_ms, sequence_ms, token_ms, prefill_ms) == DEFAULT_COSTS_MS:
         specs = replace(specs, device="H100", flops_per_token=16e9)
+    draws = lengths.draw(
+        groups=groups, n=n, steps=steps, seed=seed, shuffle=shuffle, remember=remember, keep_rate=keep_rate
+    )
     simulation = Simulation(
-        draws=lengths.draw(
-            groups=groups,
-            n=n,
-            steps=steps,
-            seed=seed,
-            shuffle=shuffle,
-            remember=remember,
-            keep_rate=keep_rate,
-        ),
+        draws=draws,
         groups=groups,
         engines=[specs] * engines,
         max_new_tokens=max_new_tokens,
@@ -118,7 +111,7 @@ def simulate(
         tokens_per_step=tokens_per_step,
         draft_acceptance=draft_acceptance,
     )
-    turns = (turn for draw in simulation.draws for episode in draw.turns() for turn in episode)
+    turns = (turn for draw in draws for episode in draw.turns() for turn in episode)
     longest = max(turn.given + min(turn.length, max_new_tokens) for turn in turns)
     if longest > max_tokens:
         raise InputError(f"a sample of {longest:,} tokens does not fit --max-tokens {max_tokens}")
@@ -159,43 +152,36 @@ def _baselines(simulation: Simulation, results: dict[str, Totals]) -> dict[str, 
     Empty if the simulation has none of these.
     """
     plain = replace(simulation, max_staleness=0, tokens_per_step=1.0, parts=1)
-    variants = {}
-    if simulation.max_staleness:
-        variants["staleness_alone"] = replace(plain, max_staleness=simulation.max_staleness)
-    if simulation.tokens_per_step > 1:
-        variants["drafts_alone"] = replace(plain, tokens_per_step=simulation.tokens_per_step)
-    if simulation.parts > 1:
-        variants["parts_alone"] = replace(plain, parts=simulation.parts)
-    if simulation.draws[0].episodes:
-        variants["lockstep"] = replace(plain, lockstep=True)
-    if not variants:
+    variants = {
+        "staleness_alone": replace(plain, max_staleness=simulation.max_staleness),
+        "drafts_alone": replace(plain, tokens_per_step=simulation.tokens_per_step),
+        "parts_alone": replace(plain, parts=simulation.parts),
+        "lockstep": replace(plain, lockstep=bool(simulation.draws[0].episodes)),
+    }
+    if not (variants := {name: one for name, one in variants.items() if one != plain}):
         return {}
+    known = results.get(BASELINE)
     with terminal.console(stderr=True).status("simulating the baseline"):
         return {
-            name: results[BASELINE]
-            if variant == simulation and BASELINE in results
-            else _totals(variant, BASELINE, None)
+            name: known if known and variant == simulation else _totals(variant, BASELINE, None)
             for name, variant in {"on_policy": plain, **variants}.items()
         }
 
 
 def _totals(simulation: Simulation, policy: str, run: Run | None) -> Totals:
     """Simulate one policy, and record its steps in `run`."""
-    totals = dict.fromkeys(("samples", "tokens", "seconds", "moves"), 0.0)
-    idle = cached = read = 0.0
+    sums: Counter[str] = Counter()
     for step in simulation.run(policy):
-        totals = {name: total + step.metrics[name] for name, total in totals.items()}
-        idle += step.metrics["idle_share"] * step.metrics["seconds"]
-        cached += step.metrics.get("cached_tokens", 0)
-        read += step.metrics.get("prefill_tokens", 0)
+        sums.update(step.metrics | {"idle": step.metrics["idle_share"] * step.metrics["seconds"]})
         if run:
             _record(run, step, simulation)
-    return {
-        **{name: total if name == "seconds" else int(total) for name, total in totals.items()},
-        "tokens_per_second": totals["tokens"] / totals["seconds"],
-        "idle_share": idle / totals["seconds"],
-        **({"cached_share": cached / max(cached + read, 1)} if simulation.draws[0].episodes else {}),
-    }
+    tokens, seconds, cached = int(sums["tokens"]), sums["seconds"], sums["cached_tokens"]
+    totals: Totals = {"samples": int(sums["samples"]), "tokens": tokens, "seconds": seconds}
+    totals |= {"moves": int(sums["moves"]), "tokens_per_second": tokens / seconds}
+    totals["idle_share"] = sums["idle"] / seconds
+    if simulation.draws[0].episodes:
+        totals["cached_share"] = cached / max(cached + sums["prefill_tokens"], 1)
+    return totals
 
 
 def _record(run: Run, step: Step, simulation: Simulation) -> None:
@@ -222,65 +208,54 @@ def _record(run: Run, step: Step, simulation: Simulation) -> None:
 
 
 def _show(figures: dict[str, Json], settings: Settings) -> None:
-    out, results = terminal.console(), figures["policies"]
-    workload = (
-        "a synthetic workload" if settings["trace"] == "synthetic" else terminal.plain(settings["trace"])
-    )
+    out, trace = terminal.console(), settings["trace"]
     out.print(
-        f"Simulated, on {workload}: {settings['steps']} steps of {settings['groups']} prompts x {settings['n']}, "
+        f"Simulated, on {'a synthetic workload' if trace == 'synthetic' else terminal.plain(trace)}: "
+        f"{settings['steps']} steps of {settings['groups']} prompts x {settings['n']}, "
         f"{settings['engines']} engines, staleness {settings['max_staleness']}"
     )
-    rate, baselines = figures["tokens_per_step"], figures["baselines"]
-    if rate > 1:
-        measured = figures["tokens_per_step_source"] == "measured"
+    if (rate := figures["tokens_per_step"]) > 1:
+        is_measured = figures["tokens_per_step_source"] == "measured"
         out.print(
-            f"Drafts: {rate:.3g} tokens a step, {'measured in that run' if measured else 'an assumption'}."
-        )
-        out.print(
+            f"Drafts: {rate:.3g} tokens a step, {'measured in that run' if is_measured else 'an assumption'}.\n"
             f"Each step is charged for checking {(rate - 1) / settings['draft_acceptance']:.1f} drafted tokens "
             f"a sample, if {settings['draft_acceptance']:.0%} are right."
         )
     if (parts := figures["parts"]) > 1:
-        out.print(
-            f"Training: {settings['train_seconds']:g} s a batch, in {parts} parts."
-            + " Without --train-seconds, parts have nothing to gain." * (not settings["train_seconds"])
-        )
+        warning = "" if settings["train_seconds"] else " Without --train-seconds, parts have nothing to gain."
+        out.print(f"Training: {settings['train_seconds']:g} s a batch, in {parts} parts.{warning}")
     out.print()
+    out.print(_table(figures))
+    if baselines := figures["baselines"]:
+        out.print(f"\nThe baseline is {BASELINE}, on-policy and without drafts{' or parts' * (parts > 1)}.")
+    if "lockstep" in baselines:
+        out.print(
+            "It is sticky: an episode stays on its engine. In lockstep, each turn also waits for the batch."
+        )
+    for name, verb in (("staleness", "gives"), ("drafts", "give"), ("parts", "give")):
+        if alone := baselines.get(f"{name}_alone"):
+            gain = baselines["on_policy"]["seconds"] / alone["seconds"]
+            out.print(f"{name.capitalize()} alone {verb} it {gain:.2f}x, with no change of policy.")
+
+
+def _table(figures: dict[str, Json]) -> Table:
+    """A row for each policy, with its speed against the baseline's."""
+    results, baselines = figures["policies"], figures["baselines"]
     baseline = baselines.get("on_policy") or results.get(BASELINE, figures)
 
     def speed(seconds: float) -> list[object]:
-        return [
-            f"{seconds:,.1f}",
-            round(figures["tokens"] / seconds),
-            f"{baseline['seconds'] / seconds:.2f}x",
-        ]
+        gain = baseline["seconds"] / seconds
+        return [f"{seconds:,.1f}", round(figures["tokens"] / seconds), f"{gain:.2f}x"]
 
-    episodes = "lockstep" in baselines
-    shown = {"lockstep": baselines["lockstep"]} if episodes else {}
-    if baselines and (len(baselines) > 2 or not episodes or BASELINE not in results):
+    has_episodes = "lockstep" in baselines
+    shown = {"lockstep": baselines["lockstep"]} if has_episodes else {}
+    # Without staleness, drafts or parts, the row of the policy `BASELINE` is the baseline's already.
+    if baselines and (any(name.endswith("_alone") for name in baselines) or BASELINE not in results):
         shown["baseline"] = baseline
     rows = [
         [name, *speed(one["seconds"]), f"{one['idle_share']:.0%}", one["moves"]]
-        + ([f"{one['cached_share']:.0%}"] if episodes else [])
+        + ([f"{one['cached_share']:.0%}"] if has_episodes else [])
         for name, one in (shown | results).items()
     ]
-    rows.append(["lower bound", *speed(figures["lower_bound_seconds"])])
-    out.print(
-        terminal.table(
-            ["policy", "seconds", "tokens/s", "speed", "idle", "moves"] + ["cached"] * episodes, rows
-        )
-    )
-    if baselines:
-        out.print(f"\nThe baseline is {BASELINE}, on-policy and without drafts{' or parts' * (parts > 1)}.")
-        if episodes:
-            out.print(
-                "It is sticky: an episode stays on its engine. In lockstep, each turn also waits for the batch."
-            )
-        gains = {name: baseline["seconds"] / one["seconds"] for name, one in baselines.items()}
-        for name, words in (
-            ("staleness_alone", "Staleness alone gives"),
-            ("drafts_alone", "Drafts alone give"),
-            ("parts_alone", "Parts alone give"),
-        ):
-            if name in gains:
-                out.print(f"{words} it {gains[name]:.2f}x, with no change of policy.")
+    header = ["policy", "seconds", "tokens/s", "speed", "idle", "moves"] + ["cached"] * has_episodes
+    return terminal.table(header, [*rows, ["lower bound", *speed(figures["lower_bound_seconds"])]])

@@ -1,8 +1,9 @@
 """The closing summary of `tailrace rollout`, of the whole folder. `summarize` gives what `--json` prints."""
 
 import math
-from collections import Counter
-from collections.abc import Collection
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,12 +14,12 @@ from rich.filesize import decimal
 from tailrace._dynamic import Json
 from tailrace.balance import plan
 from tailrace.cli import terminal
-from tailrace.cli.rewards import summarize_rewards
 from tailrace.runs import RunReader
 from tailrace.runs.reader import cells_of
 from tailrace.runs.work import total_work
 
 PLANNED = 16_384  # the table of ranks places this many of the first rows, as if they were a trainer's batch
+PASSING = 1.0  # the least reward of a sample that is right
 Summary = dict[str, Json]
 
 
@@ -64,7 +65,7 @@ def summarize(
     # Under an agent that gives no reward, the episodes that spent a limit still have one. Their mean says nothing.
     only_limits = "score" not in run.settings and "stop" not in rows.finish_reason[rewarded]
     if len(rewarded) == len(last) or (len(rewarded) and not only_limits):
-        summary |= summarize_rewards(rows.group[rewarded].tolist(), rows.reward[rewarded].tolist())
+        summary |= _rewards(rows.group[rewarded].tolist(), rows.reward[rewarded].tolist())
     return summary
 
 
@@ -122,17 +123,46 @@ def _training(rows: _Rows, ranks: int, micro_batch_tokens: int) -> Summary:
     return {
         "micro_batch_tokens": cap,
         "ranks": [
-            {
-                "samples": int(sizes.sum()),
-                "tokens": int(tokens.sum()),
-                "micro_batches": int((sizes > 0).sum()),
-            }
-            for sizes, tokens in zip(placed.sizes, placed.tokens, strict=True)
+            {"samples": sum(sizes), "tokens": sum(tokens), "micro_batches": sum(map(bool, sizes))}
+            for sizes, tokens in zip(placed.sizes.tolist(), placed.tokens.tolist(), strict=True)
         ],
         # As int64 ids. Padded is the usual layout: the longest prompt and the longest response on every row.
         "packed_bytes": 8 * int(lengths.sum()),
         "padded_bytes": 8 * len(lengths) * int(prompts.max() + responses.max()),
     }
+
+
+def _rewards(prompts: list[int], rewards: list[float]) -> Summary:
+    """Given each sample's prompt and its reward."""
+    by_prompt: defaultdict[int, list[float]] = defaultdict(list)
+    for prompt, reward in zip(prompts, rewards, strict=True):
+        by_prompt[prompt].append(reward)
+    # Siblings are not independent draws, so the error is that of the prompts' means.
+    means = list(map(statistics.fmean, by_prompt.values()))
+    return {
+        "reward": statistics.fmean(rewards),
+        "reward_stderr": statistics.stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None,
+        "rewarded": len(rewards),
+        "pass_at": pass_at(by_prompt.values()),
+    }
+
+
+def pass_at(by_prompt: Iterable[list[float]]) -> dict[int, float]:
+    """For each k, the chance that k of a prompt's samples include a right one, over the prompts that have k.
+
+    Drawing without replacement makes the estimate unbiased. With 1 right of 4, two draws both miss with the chance
+    3/4 * 2/3, so pass@2 is 1/2.
+    """
+    kinds = Counter((len(rewards), sum(one < PASSING for one in rewards)) for rewards in by_prompt)
+    passed: defaultdict[int, float] = defaultdict(float)
+    counted: Counter[int] = Counter()
+    for (samples, wrong), prompts in kinds.items():
+        all_miss = 1.0
+        for drawn in range(samples):
+            all_miss *= max(wrong - drawn, 0) / (samples - drawn)
+            passed[drawn + 1] += prompts * (1 - all_miss)
+            counted[drawn + 1] += prompts
+    return {k: passed[k] / counted[k] for k in sorted(counted)}
 
 
 def show(summary: Summary, folder: Path) -> None:

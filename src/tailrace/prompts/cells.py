@@ -4,6 +4,7 @@ import ast
 import datetime
 import json
 import re
+from collections.abc import Collection
 from contextlib import suppress
 
 from tailrace._dynamic import Cell
@@ -61,9 +62,7 @@ def _python_literal(text: str) -> Cell:
 def without_nulls(cell: Cell, keep: tuple[str, ...] = ()) -> Cell:
     """Arrow gives each dict of a column the keys of all, as nulls. Those named in `keep` stay."""
     if isinstance(cell := listed(cell), dict):
-        return {
-            key: without_nulls(item, keep) for key, item in cell.items() if item is not None or key in keep
-        }
+        return {key: without_nulls(one, keep) for key, one in cell.items() if one is not None or key in keep}
     return [without_nulls(item, keep) for item in cell] if isinstance(cell, list) else cell
 
 
@@ -96,6 +95,13 @@ def checked_text(text: str) -> str:
     if not text.isascii() and (half := SURROGATE.search(text)):
         raise InputError(f"the prompt holds half of a character, {half[0]!a}, which no tokenizer takes")
     return text
+
+
+def free_name(prefix: str, name: str, taken: Collection[str]) -> str:
+    """`name`, or if that is taken `prefix_name`, and so on."""
+    while name in taken:
+        name = f"{prefix}_{name}"
+    return name
 
 
 def is_media(cell: Cell) -> bool:

@@ -28,6 +28,7 @@ _FIELD = re.compile(r"\{([^{}]+)\}")
 _TOKEN = re.compile(_FIELD.pattern + r"|\{\{?|\}\}?|[^{}]+")
 _NAME = re.compile(r"[^\W\d][\w .\[\]-]*([!:][^\s{}]*)?")  # with what Python would take for a conversion
 _LATEX = re.compile(r"(\\[a-zA-Z]{2,}(\{[^{}]*\})*|[\^_])\Z")  # `\frac{1}` or `x^`, before a brace
+_INDEX = re.compile(r"-?\d{1,9}")
 _STEP = re.compile(r"[.\[\]]+")
 
 
@@ -125,11 +126,7 @@ def look_up(cells: Mapping[str, Cell], field: Field) -> Cell:
             break
         if isinstance(cell, dict) and step in cell:
             cell = cell[step]
-        elif (
-            isinstance(cell, list)
-            and re.fullmatch(r"-?\d{1,9}", step)
-            and -len(cell) <= int(step) < len(cell)
-        ):
+        elif isinstance(cell, list) and _INDEX.fullmatch(step) and -len(cell) <= int(step) < len(cell):
             cell = cell[int(step)]
         else:
             raise InputError(

@@ -116,36 +116,46 @@ def with_system(messages: list[Row], system: str) -> list[Row]:
     return [first | {"content": "\n\n".join(filter(None, [system, first["content"]]))}, *messages[1:]]
 
 
+def with_arguments(call: Row, arguments: Cell) -> Row:
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
 def read_system(cell: Cell) -> str:
     """A system message's text, which Anthropic's API has as a list of parts. Empty for any other data."""
     if isinstance(cell, str) and not _LISTED_DICTS.match(cell):
         return cell
-    parts = given if isinstance(given := parsed(cell), list) else [given]
-    texts = [_first_text(part) if isinstance(part, dict) else part for part in parts]
-    return "\n\n".join(text for text in texts if isinstance(text, str)) or (
-        cell if isinstance(cell, str) else ""
-    )
+    texts = [_first_text(part) if isinstance(part, dict) else part for part in _items(cell)]
+    joined = "\n\n".join(text for text in texts if isinstance(text, str))
+    return joined or (cell if isinstance(cell, str) else "")
 
 
 def read_tools(cell: Cell) -> list[Row] | None:
     """OpenAI's schemas of functions. None if the cell holds something else, such as the tools' names."""
-    given = parsed(cell)
     tools = []
-    for tool in given if isinstance(given, list) else [given]:
+    for tool in _items(cell):
         tool = without_nulls(parsed(tool), keep=("default", "const"))
         if isinstance(tool, dict) and "function" not in tool:  # the Responses API has no such level
-            function = {key: item for key, item in tool.items() if key not in ("type", "strict")}
-            tool = {"type": "function", "function": function}
-        if not (
-            isinstance(tool, dict) and isinstance(tool["function"], dict) and tool["function"].get("name")
-        ):
+            schema = {key: item for key, item in tool.items() if key not in ("type", "strict")}
+            tool = {"type": "function", "function": schema}
+        function = tool["function"] if isinstance(tool, dict) else None
+        if not (isinstance(function, dict) and function.get("name")):
             return None
-        if "input_schema" in tool["function"]:  # Anthropic's name
-            tool["function"].setdefault("parameters", tool["function"].pop("input_schema"))
-        if isinstance(parameters := tool["function"].get("parameters"), str):
-            tool["function"]["parameters"] = parsed(parameters)
+        if "input_schema" in function:  # Anthropic's name
+            function.setdefault("parameters", function.pop("input_schema"))
+        if isinstance(function.get("parameters"), str):
+            function["parameters"] = parsed(function["parameters"])
         tools.append(tool)
     return tools
+
+
+def _items(cell: Cell) -> list[Cell]:
+    """A list's items, or any other cell as the only one."""
+    return given if isinstance(given := parsed(cell), list) else [given]
+
+
+def _filled_keys(cell: Cell) -> Row:
+    """Arrow gives each message the keys of all, as nulls, and templates ask whether a key is there."""
+    return {key: item for key, item in cell.items() if item is not None} if type(cell) is dict else {}
 
 
 def _question_index(messages: list[Row]) -> int:
@@ -164,8 +174,7 @@ def _token_ids(text: str) -> list[int]:
 
 
 def _add_message(messages: list[Row], given: Cell, from_arrow: bool) -> None:
-    # Arrow gives each message the keys of all, as nulls, and templates ask whether a key is there.
-    message = {key: item for key, item in given.items() if item is not None} if type(given) is dict else {}
+    message = _filled_keys(given)
     if not (len(message) == 2 and "role" in message and "content" in message):
         kind = message.get("type")
         if kind == "reasoning":  # of an earlier turn, which templates leave out as well
@@ -188,32 +197,26 @@ def _from_other_formats(message: Row, from_arrow: bool) -> Row:
     """A message that has more than a role and content, or other names for them."""
     if key := next((key for key in message if MEDIA_NAME.fullmatch(str(key)) and message[key]), None):
         raise media_error(f"a message's {key!r}")
-    if message.get("type") == "function_call":
-        call = {
-            "id": message.get("call_id"),
-            "name": message.get("name"),
-            "arguments": message.get("arguments"),
-        }
+    kind, call_id = message.get("type"), message.get("call_id")
+    if kind == "function_call":
+        call = {"id": call_id, "name": message.get("name"), "arguments": message.get("arguments")}
         message = {"role": "assistant", "tool_calls": [call]}
-    elif message.get("type") == "function_call_output":
-        message = {
-            "role": "tool",
-            "content": message.get("output", ""),
-            "tool_call_id": message.get("call_id", ""),
-        }
+    elif kind == "function_call_output":
+        output = message.get("output", "")
+        message = {"role": "tool", "content": output, "tool_call_id": message.get("call_id", "")}
     for theirs, ours in KEYS.items():
         if theirs in message and ours not in message:
             message[ours] = message.pop(theirs)
-    if calls := listed(message.pop("tool_calls", None)) or message.pop("function_call", None):
-        message |= {"tool_calls": calls} if (calls := _calls(calls, from_arrow)) else {}
+    given = listed(message.pop("tool_calls", None)) or message.pop("function_call", None)
+    if given and (calls := _calls(given, from_arrow)):
+        message["tool_calls"] = calls
     return message
 
 
 def _calls(cell: Cell, from_arrow: bool) -> list[Row]:
     """With arguments as a dict, which OpenAI's format has as JSON text."""
-    given, calls = parsed(cell), []
-    for call in given if isinstance(given, list) else [given]:
-        call = {key: item for key, item in call.items() if item is not None} if type(call) is dict else {}
+    calls = []
+    for call in map(_filled_keys, _items(cell)):
         if "function" not in call:
             function = {key: call.pop(key) for key in ("name", "arguments") if key in call}
             call |= {"type": "function", "function": function}
@@ -225,7 +228,7 @@ def _calls(cell: Cell, from_arrow: bool) -> list[Row]:
                 arguments = json.loads(arguments)
         elif from_arrow:
             arguments = without_nulls(arguments)
-        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+        calls.append(with_arguments(call, arguments))
     return calls
 
 

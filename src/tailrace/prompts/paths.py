@@ -13,8 +13,10 @@ _SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(?![a-
 
 
 def is_parquet(path: Path) -> bool:
-    if named_layout(path) == "parquet" or not os.path.isfile(path):  # noqa: PTH113  # a pipe is read only once
-        return named_layout(path) == "parquet"
+    if named_layout(path) == "parquet":
+        return True
+    if not os.path.isfile(path):  # noqa: PTH113  # a pipe is read only once
+        return False
     with opened(path) as file:
         return bool(file.read(4) == b"PAR1")
 

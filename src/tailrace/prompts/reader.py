@@ -13,6 +13,7 @@ from tailrace._mixture import Mixture, Rows
 from tailrace._prompt_rows import ChatPrompt
 from tailrace.errors import InputError
 from tailrace.prompts import formatting
+from tailrace.prompts.cells import free_name
 from tailrace.prompts.guessing import HEADER_NAMES
 from tailrace.prompts.layouts import LAYOUTS
 from tailrace.prompts.paths import files_of, is_parquet
@@ -87,9 +88,7 @@ class Prompts(Sequence[Row]):
         try:
             cells, prompt = self._table.read(row)
             if "prompt_ids" in cells and (self.prompt_column != "prompt_ids" or not prompt.is_tokens):
-                name = "prompt_ids"  # the file's own moves aside
-                while name in cells:
-                    name = f"prompt_{name}"
+                name = free_name("prompt", "prompt_ids", cells)  # the file's own moves aside
                 cells[name] = cells.pop("prompt_ids")
             if prompt.is_tokens or self._encoder.tokenizer is not None:
                 cells["prompt_ids"] = tokens = self._encoder.encode(prompt, context)
@@ -147,8 +146,8 @@ def read_prompts(
         template_kwargs=template_kwargs,
         prefill=prefill,
     )
-    table, column = open_table(source, prompt_column, layout, encoding, prompt_format, transform)
-    return Prompts(column, table, range(table.size), encoder)
+    table = open_table(source, prompt_column, layout, encoding, prompt_format, transform)
+    return Prompts(table.prompt_column, table, range(table.size), encoder)
 
 
 def open_table(
@@ -158,8 +157,8 @@ def open_table(
     encoding: str | None,
     prompt_format: str | None = None,
     transform: Transform | None = None,
-) -> tuple[PromptTable, str]:
-    """The rows, and the column that holds their prompts. The commands do this before they load a tokenizer."""
+) -> PromptTable:
+    """The rows with their prompts. The commands open them before they load a tokenizer."""
     function("transform", transform, optional=True)
     if layout is not None:
         one_of("layout", layout, LAYOUTS)
@@ -169,8 +168,7 @@ def open_table(
     if prompt_format is not None:
         names = [*names, *formatting.names_in(instance_of("prompt_format", prompt_format, str, "text"))]
     table = _read_table(source, names or HEADER_NAMES, layout, encoding, any_header=transform is not None)
-    prompts = PromptTable(table, prompt_column, prompt_format, transform)
-    return prompts, prompts.prompt_column
+    return PromptTable(table, prompt_column, prompt_format, transform)
 
 
 def _read_table(

@@ -116,7 +116,7 @@ class Objects(Table):
             )
         if not hasattr(rows, "__len__"):
             raise InputError("a streaming dataset has no row numbers: load it without streaming")
-        self._rows, self.size = rows, len(rows)
+        self.size = len(rows)
         if hasattr(rows, "select_columns"):
             self._rows, self.columns = rows.with_format(None), rows.column_names
             self.from_arrow = True

@@ -12,6 +12,7 @@ from tailrace._dynamic import Cell, Row
 from tailrace._prompt_rows import ChatPrompt
 from tailrace._vocabulary import ESCAPE, MARKERS, Vocabulary
 from tailrace.errors import InputError
+from tailrace.prompts.messages import with_arguments
 from tailrace.prompts.warning import WarnOnce
 
 # Arguments of `apply_chat_template` itself. A row that could set `chat_template` would be running code.
@@ -80,14 +81,8 @@ class Template:
         """The text before the prefill. Where a message spells a turn's marker, the text has it escaped."""
         if not self._tokenizer.chat_template:
             raise InputError("the prompt is chat messages, but the tokenizer has no chat template")
-        shape = (
-            bool(chat.tools),
-            *chat.template_kwargs,
-            *(
-                (one["role"], bool(one["content"].strip()), len(one.get("tool_calls", ())))
-                for one in chat.messages
-            ),
-        )
+        turns = [(m["role"], bool(m["content"].strip()), len(m.get("tool_calls", ()))) for m in chat.messages]
+        shape = (bool(chat.tools), *chat.template_kwargs, *turns)
         if (form := self._forms.get(shape)) is None:
             if len(self._forms) >= 1024:
                 self._forms.clear()
@@ -147,11 +142,9 @@ class Template:
     @cached_property
     def _trial(self) -> str:
         """A short chat in the template, which shows its markers. Some templates take no system message."""
-        chat = [
-            {"role": "system", "content": _LABEL.format(0)},
-            {"role": "user", "content": _LABEL.format(1)},
-        ]
-        for messages in (chat, chat[1:]):
+        system = {"role": "system", "content": _LABEL.format(0)}
+        user = {"role": "user", "content": _LABEL.format(1)}
+        for messages in ([system, user], [user]):
             with suppress(InputError):
                 return self._apply(messages, (), {})
         return ""
@@ -217,16 +210,12 @@ def rest_of_prefill(prefill: str, text: str) -> str:
 
 
 def _labelled(message: Row, at: int) -> Row:
+    """The message with labels for its texts. Many templates drop the text beside a call on purpose."""
+    label = _LABEL.format(at)
     if "tool_calls" not in message:
-        return message | {"content": message["content"].strip() and _LABEL.format(at)}
-    calls = [
-        call | {"function": call["function"] | {"arguments": {"x": f"{_LABEL.format(at)}.{index}."}}}
-        for index, call in enumerate(message["tool_calls"])
-    ]
-    return message | {
-        "content": "",
-        "tool_calls": calls,
-    }  # many templates drop the text beside a call on purpose
+        return message | {"content": message["content"].strip() and label}
+    calls = [with_arguments(call, {"x": f"{label}.{i}."}) for i, call in enumerate(message["tool_calls"])]
+    return message | {"content": "", "tool_calls": calls}
 
 
 def _first_lost(chat: ChatPrompt, trial: str) -> str | None:
@@ -246,4 +235,4 @@ def _first_lost(chat: ChatPrompt, trial: str) -> str | None:
 def _with_text_arguments(call: Row) -> Row:
     arguments = call["function"]["arguments"]
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
-    return call | {"function": call["function"] | {"arguments": text}}
+    return with_arguments(call, text)

@@ -108,7 +108,7 @@ class Encoder:
         """The prompt's text if it goes to the model as it is, and None if it goes into the template."""
         content, template = prompt.content, self._template
         uses_template = bool(self.chat and self.tokenizer and self.tokenizer.chat_template)
-        if isinstance(content, str) and (not uses_template or self._template.is_templated(content)):
+        if isinstance(content, str) and (not uses_template or template.is_templated(content)):
             return content
         messages = as_messages(content)
         for text in (message["content"] for message in messages if message["role"] == "user"):

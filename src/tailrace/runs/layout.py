@@ -100,9 +100,8 @@ def differences(held: Settings, wanted: Settings) -> dict[str, str]:
 def draft_settings(folder: Path, settings: Settings) -> None:
     draft = folder / NEXT_HEADER
     draft.parent.mkdir(exist_ok=True)
-    draft.write_text(
-        json.dumps({"format": FORMAT, "version": VERSION, "settings": settings}, indent=2) + "\n"
-    )
+    header = {"format": FORMAT, "version": VERSION, "settings": settings}
+    draft.write_text(json.dumps(header, indent=2) + "\n")
     sync(draft)
 
 

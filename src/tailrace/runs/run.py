@@ -139,9 +139,8 @@ class Run:
                 raise FormatError(f"{self.path} is damaged: it has no {layout.JOURNAL}")
         elif folder.exists():
             # A first opening that was cut short leaves an empty journal, and perhaps a draft.
-            ours = (
-                {layout.JOURNAL, layout.DRAFTS} if entries.exists() and not entries.stat().st_size else set()
-            )
+            is_begun = entries.exists() and not entries.stat().st_size
+            ours = {layout.JOURNAL, layout.DRAFTS} if is_begun else set()
             if others := sorted({path.name for path in folder.iterdir()} - ours):
                 raise InputError(f"{self.path} is not empty, and not a run folder: it holds {others[0]!r}")
 
@@ -162,10 +161,10 @@ class Run:
             raise FormatError(
                 f"{self.path} is damaged: the journal has no entry for {layout.SAMPLES}/{strays[0]}"
             )
-        if self._batches and held != settings:
-            causes = "; ".join(layout.differences(held or {}, settings).values())
-            raise InputError(f"{self.path} holds a run with other settings: {causes}")
         if held != settings:
+            if self._batches:
+                causes = "; ".join(layout.differences(held or {}, settings).values())
+                raise InputError(f"{self.path} holds a run with other settings: {causes}")
             layout.write_settings(self._folder, settings)
         self._clean_up()
 

@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
+from tailrace._dynamic import Row
 from tailrace.batch import Batch, Ragged, cells
 from tailrace.batch.batch import need_batch
 from tailrace.batch.columns import same
@@ -48,13 +49,15 @@ def as_stored(batch: Batch, tokenizer: Tokenizer | None) -> Batch:
             raise InputError(f"a tokenizer needs the column 'response_ids', and the batch has {list(given)}")
         responses = given["response_ids"]
         texts = [tokenizer.decode(responses[row], skip_special_tokens=True) for row in range(len(batch))]
-    if _is_decoded(batch, texts):
+    is_decoded = batch.info.get("response") == DECODED
+    if "response" in given and (is_decoded or (texts is not None and same(list(given["response"]), texts))):
+        # The column is the model's, and not a prompt's.
         decoded = given.pop("response")
         texts = decoded if texts is None else texts
-    segments = (
-        {"segments": _segments(batch, tokenizer)} if tokenizer is not None and _has_episodes(batch) else {}
-    )
-    columns = beside({"id": None, "response": texts, **segments}, given)
+    own: Row = {"id": None, "response": texts}
+    if tokenizer is not None and _has_episodes(batch):
+        own["segments"] = _segments(batch, tokenizer)
+    columns = beside(own, given)
     del columns["id"]
     if texts is None:
         del columns["response"]
@@ -64,9 +67,7 @@ def as_stored(batch: Batch, tokenizer: Tokenizer | None) -> Batch:
 def _has_episodes(batch: Batch) -> bool:
     kinds: dict[str, type] = {"chain": torch.Tensor, "turns": torch.Tensor}
     kinds |= dict.fromkeys(("prompt_ids", "response_ids", "response_mask"), Ragged)
-    return len(batch) > 0 and all(
-        name in batch and isinstance(batch[name], kind) for name, kind in kinds.items()
-    )
+    return len(batch) > 0 and all(name in batch and isinstance(batch[name], kinds[name]) for name in kinds)
 
 
 def _segments(batch: Batch, tokenizer: Tokenizer) -> list[list[dict[str, object]]]:
@@ -86,13 +87,6 @@ def _segments(batch: Batch, tokenizer: Tokenizer) -> list[list[dict[str, object]
             start = stop
         rows.append(segments)
     return rows
-
-
-def _is_decoded(batch: Batch, texts: list[str] | None) -> bool:
-    """Whether the batch has a `response` that is the model's, as opposed to a prompt's."""
-    return "response" in batch and (
-        batch.info.get("response") == DECODED or (texts is not None and same(list(batch["response"]), texts))
-    )
 
 
 def draft(batch: Batch, path: Path, folder: Path) -> None:

@@ -52,22 +52,23 @@ def adapter_of(
         if "lora_A" in dict(layer.named_children()) and name in layer.scaling
     }
     rank = max(layer.r[name] for layer in layers.values())
-    own, places = {}, []
+    own: dict[str, Tensor] = {}
+    changes = {}  # for each of `own`: whether it is a B, the rank that it lacks, and the factor for a B
     for path, layer in layers.items():
         if name in getattr(layer, "lora_variant", ()):
             raise _refusal(f"a variant of LoRA, {type(layer.lora_variant[name]).__name__}")
-        for half, suffix in enumerate(LORA_HALVES[name in layer.lora_embedding_A]):
+        for is_b, suffix in enumerate(LORA_HALVES[name in layer.lora_embedding_A]):
             kind, dot, rest = suffix.partition(".")  # the adapter's name goes after `lora_A`
             saved = f"{ADAPTER_PREFIX}{path.removeprefix(ADAPTER_PREFIX)}.{suffix}"
             own[saved] = tensors[f"{path}.{kind}.{name}{dot}{rest}"]
-            places.append((saved, half, rank - layer.r[name], layer.scaling[name] * rank / config.lora_alpha))
+            changes[saved] = is_b, rank - layer.r[name], layer.scaling[name] * rank / config.lora_alpha
 
     def pairs() -> Iterator[tuple[str, Tensor]]:
-        for saved, half, missing, scale in places:
+        for saved, (is_b, missing, scale) in changes.items():
             tensor = whole(own[saved])
-            if half and scale != 1:
+            if is_b and scale != 1:
                 tensor = tensor * scale
-            yield saved, pad(tensor, (0, missing) if half else (0, 0, 0, missing)) if missing else tensor
+            yield saved, pad(tensor, (0, missing) if is_b else (0, 0, 0, missing)) if missing else tensor
 
     plain = {
         "peft_type": "LORA",

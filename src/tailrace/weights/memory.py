@@ -103,10 +103,10 @@ class Segment:
 
     def lend(self) -> Receipt:
         """Stay open until the receipt is signed."""
+        global _lender
         with _lock:
-            if not _lender:
-                _lender.append(_Lender())
-            return _lender[0].lend(self)
+            _lender = _lender or _Lender()
+            return _lender.lend(self)
 
     def folder(self, name: str, files: Mapping[str, bytes]) -> Path:
         """A private folder of small `files`, and a link of this `name` to the memory."""
@@ -145,14 +145,13 @@ class _Lender:
 
 # These are global because descriptors belong to the whole process.
 _held: "weakref.WeakValueDictionary[tuple[str, tuple[int, int]], Segment]" = weakref.WeakValueDictionary()
-_lender: list[_Lender] = []
+_lender: _Lender | None = None
 _lock = threading.Lock()
 
 
 def _after_fork() -> None:
-    global _lock
-    _lock = threading.Lock()
-    _lender.clear()  # a fork has none of its parent's threads
+    global _lock, _lender
+    _lock, _lender = threading.Lock(), None  # a fork has none of its parent's threads
 
 
 os.register_at_fork(after_in_child=_after_fork)

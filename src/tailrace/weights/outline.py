@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tailrace._checks import some
+from tailrace._dynamic import JsonObject
 from tailrace.errors import InputError
 from tailrace.weights.layout import TensorSpec, folder_config, folder_specs, lora_layers
 from tailrace.weights.snapshot import Weights
@@ -83,22 +84,19 @@ class Outline:
     def check(self, source: Path | Weights) -> None:
         """Raise `InputError` unless it is all of this model, or an adapter for it. One of tied weights is enough."""
         if isinstance(source, Path):
-            what, specs, config = repr(str(source)), folder_specs(source), folder_config(source)
+            self._check_model(repr(str(source)), folder_specs(source), folder_config(source))
+        elif source.adapter:
+            self._check_adapter(repr(source), source.specs)
         else:
-            what, specs, config = repr(source), dict(source.specs), source.config
-            if source.adapter:
-                return self._check_adapter(what, specs)
+            self._check_model(repr(source), source.specs, source.config)
+            self._check_ties(source)
+
+    def _check_model(self, what: str, specs: Specs, config: JsonObject | None) -> None:
         config = (config or {}).get("text_config") or config or {}
         if self.model_type and config.get("model_type", self.model_type) != self.model_type:
             raise InputError(
                 f"{what} holds another model: a {config['model_type']!r}, not a {self.model_type!r}"
             )
-        self._check_shapes(what, specs)
-        if isinstance(source, Weights):
-            self._check_ties(source)
-        return None
-
-    def _check_shapes(self, what: str, specs: Specs) -> None:
         specs = {self.prefix * (self.prefix + name in self.shapes) + name: one for name, one in specs.items()}
         for name, spec in specs.items():
             if (ours := self.shapes.get(name, spec.shape)) != spec.shape:

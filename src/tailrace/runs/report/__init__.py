@@ -41,7 +41,7 @@ def write_report(path: _Path, out: _Path | None = None) -> Path:
     page = text.render(
         "run.html",
         results=results,
-        overview=overview.of(results, whole),
+        overview=overview.Overview(results, whole),
         groups=groups.to_show(results),
         filters={name: int(flags.sum()) for name, flags in groups.filters(results).items()},
         timelines=[one for one in (whole, close_up) if one],
@@ -54,7 +54,7 @@ def write_comparison(paths: Sequence[_Path], out: _Path | None = None) -> Path:
     """Compare runs with the first. Write the page to `out`, or else to the last one's `comparison.html`."""
     target = _target(out, Path(paths[-1], "comparison.html"))
     runs = [RunReader(path) for path in paths]  # all of them, so that a mistyped one is refused at once
-    page = text.render("comparison.html", comparison=comparison.of([Results(run) for run in runs]))
+    page = text.render("comparison.html", comparison=comparison.Comparison([Results(run) for run in runs]))
     return _write(page, target)
 
 

@@ -10,7 +10,7 @@ from tailrace.runs.report import charts, groups, matching, overview
 from tailrace.runs.report.charts import Chart, Figure
 from tailrace.runs.report.groups import Group
 from tailrace.runs.report.overview import Measure
-from tailrace.runs.report.results import Estimate, Results, estimate
+from tailrace.runs.report.results import Results, mean, standard_error
 from tailrace.runs.report.text import cut
 
 MAX_CHANGES = 160  # prompts on the page, of which half got better
@@ -33,46 +33,53 @@ class Change(NamedTuple):
     groups: tuple[Group, Group]
 
 
-class Pair(NamedTuple):
-    """A run against the first."""
+class Pair:
+    """A run against the first. `room` is its share of the page, which the largest `changes` each way fill."""
 
-    run: Run
-    matches: matching.Matches
-    difference: Estimate
-    counts: dict[str, int]  # of prompts that are better, worse and the same
-    changes: list[Change]  # the largest
+    def __init__(self, first: matching.Prompts, run: Run, room: float) -> None:
+        self.run = run
+        self.matches = matches = matching.Matches(first, matching.Prompts(run.results))
+        before, after = matches.first_reward, matches.second_reward
+        gains = np.where(np.isclose(before, after, rtol=SAME, atol=1e-12), 0.0, after - before)
+        self.difference, self.error = mean(gains), standard_error(gains)
+        better, worse = int((gains > 0).sum()), int((gains < 0).sum())
+        self.counts = {"better": better, "worse": worse, "same": int((gains == 0).sum())}
+
+        most = math.ceil(room * MAX_CHANGES / 2)
+        best, worst = np.argsort(-gains, kind="stable")[:better], np.argsort(gains, kind="stable")[:worse]
+        shown = np.append(best[:most], worst[:most])
+        shown = shown[np.argsort(-abs(gains[shown]), kind="stable")]
+        texts = zip(
+            groups.read(first.results, matches.first_group[shown].tolist(), MAX_SAMPLES),
+            groups.read(run.results, matches.second_group[shown].tolist(), MAX_SAMPLES),
+            strict=True,
+        )
+        changes = list(map(Change, before[shown], after[shown], texts))
+        sizes = (sum(group.characters for group in change.groups) for change in changes)
+        self.changes = changes[: groups.how_many_fit(sizes, room)]
 
 
-class Comparison(NamedTuple):
-    runs: list[Run]
-    figures: list[str]  # their labels
-    charts: list[Chart]
-    pairs: list[Pair]  # for the runs that have rewards, if the first has
-    settings: dict[str, list[str | None]]  # those that differ, by run
-
-
-def of(all_results: Sequence[Results]) -> Comparison:
-    runs = [
-        Run(name, f"c{index % 8}", results, {figure.label: figure for figure in overview.figures(results)})
-        for index, (name, results) in enumerate(zip(_names(all_results), all_results, strict=True))
-    ]
-    pairs = []
-    if runs[0].results.has_rewards and (scored := [run for run in runs[1:] if run.results.has_rewards]):
-        first = matching.Prompts(runs[0].results)
-        pairs = [_pair(first, run, 1 / len(scored)) for run in scored]
-    fullest_first = sorted(runs, key=lambda run: -len(run.figures))
-    labels = list(dict.fromkeys(label for run in fullest_first for label in run.figures))
-    return Comparison(runs, labels, [chart for chart in _charts(runs) if chart], pairs, _settings(runs))
+class Comparison:
+    def __init__(self, all_results: Sequence[Results]) -> None:
+        self.runs = runs = [
+            Run(name, f"c{index % 8}", results, {one.label: one for one in overview.figures(results)})
+            for index, (name, results) in enumerate(zip(_names(all_results), all_results, strict=True))
+        ]
+        fullest_first = sorted(runs, key=lambda run: -len(run.figures))
+        self.figures = list(dict.fromkeys(label for run in fullest_first for label in run.figures))
+        self.charts, self.settings = list(filter(None, _charts(runs))), _differing_settings(runs)
+        self.pairs: list[Pair] = []
+        if runs[0].results.has_rewards and (scored := [run for run in runs[1:] if run.results.has_rewards]):
+            first = matching.Prompts(runs[0].results)
+            self.pairs = [Pair(first, run, 1 / len(scored)) for run in scored]
 
 
 def _names(all_results: Sequence[Results]) -> list[str]:
     """The folders' names, with as many of their parents as tell them apart. One given twice is numbered."""
     paths = [results.run.path.resolve().parts for results in all_results]
-    depth = next(
-        depth
-        for depth in range(1, max(map(len, paths)) + 1)
-        if len({one[-depth:] for one in paths}) == len(set(paths))
-    )
+    depth = 1
+    while len({parts[-depth:] for parts in paths}) < len(set(paths)):
+        depth += 1
     names = ["/".join(parts[-depth:]) for parts in paths]
     return [name + f" ({index + 1})" * (names.count(name) > 1) for index, name in enumerate(names)]
 
@@ -97,32 +104,7 @@ def _charts(runs: Sequence[Run]) -> Iterator[Chart | None]:
         )
 
 
-def _pair(first: matching.Prompts, run: Run, room: float) -> Pair:
-    """`room` is this pair's share of the page."""
-    most = math.ceil(room * MAX_CHANGES / 2)
-    matches = matching.match(first, matching.Prompts(run.results))
-    before, after = matches.first_reward, matches.second_reward
-    gains = np.where(np.isclose(before, after, rtol=SAME, atol=1e-12), 0.0, after - before)
-    counts = {
-        "better": int((gains > 0).sum()),
-        "worse": int((gains < 0).sum()),
-        "same": int((gains == 0).sum()),
-    }
-    better = np.argsort(-gains, kind="stable")[: min(most, counts["better"])]
-    worse = np.argsort(gains, kind="stable")[: min(most, counts["worse"])]
-    shown = np.append(better, worse)
-    shown = shown[np.argsort(-abs(gains[shown]), kind="stable")]
-    texts = zip(
-        groups.read(first.results, matches.first_group[shown].tolist(), MAX_SAMPLES),
-        groups.read(run.results, matches.second_group[shown].tolist(), MAX_SAMPLES),
-        strict=True,
-    )
-    changes = [Change(before[index], after[index], both) for index, both in zip(shown, texts, strict=True)]
-    fit = groups.how_many_fit((sum(one.characters for one in change.groups) for change in changes), room)
-    return Pair(run, matches, estimate(gains), counts, changes[:fit])
-
-
-def _settings(runs: Sequence[Run]) -> dict[str, list[str | None]]:
+def _differing_settings(runs: Sequence[Run]) -> dict[str, list[str | None]]:
     given = [run.results.run.settings for run in runs]
     names = dict.fromkeys(name for settings in given for name in settings)
     differing = [name for name in names if any(one.get(name) != given[0].get(name) for one in given)]

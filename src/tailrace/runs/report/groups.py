@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +11,7 @@ import pyarrow.parquet as pq
 from tailrace.runs import layout
 from tailrace.runs.report import conversation
 from tailrace.runs.report.charts import Ints
-from tailrace.runs.report.conversation import Message, Part
+from tailrace.runs.report.conversation import Message
 from tailrace.runs.report.results import Results
 from tailrace.runs.report.samples import Flags, cells
 from tailrace.runs.report.text import cut
@@ -28,42 +27,66 @@ PREVIEW = 160  # characters
 LONGEST = 4  # groups that are shown for their length alone
 # A rollout's columns, which a group does not list among its fields.
 PER_TOKEN = {"prompt_ids", "response_ids", "baseline_ids", "logprobs", "response_mask", "versions"}
-ROLLOUT_COLUMNS = {
-    "id",
-    "group",
-    "sample",
-    "response",
-    "finish_reason",
-    "response_tokens",
-    "reward",
-    "segments",
-}
+PER_SAMPLE = {"id", "group", "sample", "response", "finish_reason", "response_tokens", "reward", "segments"}
 
 
-class Sample(NamedTuple):
-    name: str
-    reward: float
-    tone: str  # "right", "wrong", "partial" or "none", for its color
-    tokens: float
-    turns: float
-    finish: str | None
-    text: str | None
-    parts: list[Part]  # of an episode whose text was stored
-    fields: dict[str, str]  # its other columns; in a `Group`, only those that differ between siblings
+class Sample:
+    """What the page shows of the sample `index`, already cut to size. `shard` has its rows."""
+
+    def __init__(self, results: Results, shard: pa.Table, index: int) -> None:
+        samples = results.samples
+        rows = shard.slice(samples.row[index], samples.rows[index])
+        by_row = {name: cells(rows, name) for name in rows.column_names}
+        # An episode's answer is in its last row.
+        row = {name: column[-1] for name, column in by_row.items() if column[-1] is not None}
+        self.name, self.group = cut(row.get("sample", ""), 40), cut(row.get("group", row.get("id")), 40)
+        self.reward, self.tone = samples.reward[index], _tone(results, samples.reward[index])
+        self.tokens, self.turns = samples.tokens[index], samples.turns[index]
+        self.finish = results.finishes[samples.finish[index]] if samples.finish[index] >= 0 else None
+
+        # An episode whose text was stored has `parts`, and any other sample at most a `text`.
+        chains = [cell for cell in by_row.get("segments", []) if conversation.is_segments(cell)]
+        self.parts = conversation.parts(chains) if len(chains) == len(rows) else []
+        ids = f"Token ids: {cut(row['response_ids'], 300)}" if "response_ids" in row else None
+        self.text = None if self.parts else cut(row["response"], MAX_CHARACTERS) if "response" in row else ids
+
+        column = conversation.prompt_column(row)
+        prompt = conversation.messages(row[column]) if column else []
+        # An episode's input ends with the question, after a system message that all have in common.
+        input_end = chains[0][0]["text"][-PREVIEW:] if self.parts else ""
+        self.preview = conversation.question(prompt)[:PREVIEW] or input_end
+        if len(prompt) > MAX_MESSAGES + 1:
+            gap = Message("", f"[… {len(prompt) - MAX_MESSAGES:,} messages left out …]")
+            prompt[MAX_MESSAGES // 2 : -MAX_MESSAGES // 2] = [gap]
+        self.prompt = [Message(cut(one.role, 20), cut(one.text, MAX_CHARACTERS)) for one in prompt]
+        if not prompt and "prompt_ids" in row:
+            self.prompt = [Message("token ids", cut(by_row["prompt_ids"][0], 300))]
+
+        hidden = {*PER_SAMPLE, *PER_TOKEN, column, *(("chain", "turns") if results.has_agent else ())}
+        others = [(name, cell) for name, cell in row.items() if name not in hidden][:MAX_FIELDS]
+        self.fields = {name: f"{one:.4g}" if type(one) is float else cut(one, 600) for name, one in others}
 
 
-class Group(NamedTuple):
-    name: str
-    batch: int
-    filters: list[str]  # those that it passes
-    reward: float
-    spread: float  # between its highest reward and its lowest
-    tokens: float
-    size: int
-    prompt: list[Message]
-    preview: str
-    fields: dict[str, str]
-    samples: list[Sample]
+class Group:
+    """The group `index`. It takes from its samples what they have in common, so that it stands once."""
+
+    def __init__(self, results: Results, index: int, samples: list[Sample], passed: list[str]) -> None:
+        groups, first = results.groups, samples[0]
+        self.name, self.batch, self.size = first.group, results.batch_of[index], groups.size[index]
+        self.samples, self.filters = samples, passed
+        self.reward, self.tokens = groups.reward[index], groups.tokens[index]
+        self.spread = float(groups.highest[index]) - float(groups.lowest[index])
+
+        given = first.parts[:1]  # an episode's input
+        self.prompt = [Message("input", given[0].text)] if given else first.prompt
+        shared = set(first.fields.items()).intersection(*(one.fields.items() for one in samples))
+        self.fields = {name: text for name, text in first.fields.items() if (name, text) in shared}
+        for one in samples:
+            one.parts = one.parts[1:] if one.parts[:1] == given else one.parts
+            one.fields = {name: cut(text, 60) for name, text in one.fields.items() if name not in self.fields}
+        # Without a prompt's text: a long field, which may be the prompt under another name, or else a response.
+        long_fields = (text for text in self.fields.values() if len(text) >= conversation.SHORTEST_PROMPT)
+        self.preview = (first.preview or next(long_fields, f"→ {first.text}" if first.text else ""))[:PREVIEW]
 
     @property
     def characters(self) -> int:
@@ -71,15 +94,6 @@ class Group(NamedTuple):
         for sample in self.samples:
             texts += [sample.text or "", *(part.text for part in sample.parts), *sample.fields.values()]
         return sum(map(len, texts)) + MARKUP * len(self.samples)
-
-
-class _Stored(NamedTuple):
-    """What a sample's rows hold, already cut to size."""
-
-    group: str
-    prompt: list[Message]
-    preview: str
-    sample: Sample
 
 
 def filters(results: Results) -> dict[str, Flags]:
@@ -112,15 +126,15 @@ def read(results: Results, groups: Sequence[int], most_samples: int) -> list[Gro
     """These groups with their text. Each shard is read once."""
     members = [_siblings(results, group, most_samples) for group in groups]
     wanted = sorted({index for some in members for index in some})
-    stored: dict[int, _Stored] = {}
-    for batch, some in itertools.groupby(wanted, key=lambda index: int(results.samples.batch[index])):
-        table = _text_columns(results, batch)
-        stored |= {index: _stored(results, table, index) for index in some}
-    passing = filters(results)
-    return [
-        _group(results, group, [stored[index] for index in some], passing)
-        for group, some in zip(groups, members, strict=True)
-    ]
+    samples: dict[int, Sample] = {}
+    for batch, indices in itertools.groupby(wanted, key=lambda index: int(results.samples.batch[index])):
+        shard = _text_columns(results, batch)
+        samples |= {index: Sample(results, shard, index) for index in indices}
+    found, passing = [], filters(results)
+    for group, some in zip(groups, members, strict=True):
+        passed = [name for name, flags in passing.items() if flags[group]]
+        found.append(Group(results, group, [samples[index] for index in some], passed))
+    return found
 
 
 def column_names(results: Results, batch: int) -> list[str]:
@@ -173,84 +187,8 @@ def _text_columns(results: Results, batch: int) -> pa.Table:
     return results.run.shard(batch, wanted)
 
 
-def _stored(results: Results, table: pa.Table, index: int) -> _Stored:
-    samples = results.samples
-    rows = table.slice(samples.row[index], samples.rows[index])
-    by_row = {name: cells(rows, name) for name in rows.column_names}
-    # An episode's answer is in its last row.
-    row = {name: column[-1] for name, column in by_row.items() if column[-1] is not None}
-    chains = [cell for cell in by_row.get("segments", []) if conversation.is_segments(cell)]
-    parts = conversation.parts(chains) if len(chains) == len(rows) else []
-
-    column = conversation.prompt_column(row)
-    prompt = conversation.messages(row[column]) if column else []
-    # An episode's input ends with the question, after a system message that all have in common.
-    preview = conversation.question(prompt)[:PREVIEW] or (chains[0][0]["text"][-PREVIEW:] if parts else "")
-    if len(prompt) > MAX_MESSAGES + 1:
-        gap = Message("", f"[… {len(prompt) - MAX_MESSAGES:,} messages left out …]")
-        prompt[MAX_MESSAGES // 2 : -MAX_MESSAGES // 2] = [gap]
-    prompt = [Message(cut(one.role, 20), cut(one.text, MAX_CHARACTERS)) for one in prompt]
-    if not prompt and "prompt_ids" in row:
-        prompt = [Message("token ids", cut(by_row["prompt_ids"][0], 300))]
-
-    text = f"Token ids: {cut(row['response_ids'], 300)}" if "response_ids" in row else None
-    hidden = {*ROLLOUT_COLUMNS, *PER_TOKEN, column, *(("chain", "turns") if results.has_agent else ())}
-    others = [name for name in row if name not in hidden][:MAX_FIELDS]
-    reward, finish = samples.reward[index], samples.finish[index]
-    sample = Sample(
-        name=cut(row.get("sample", ""), 40),
-        reward=reward,
-        tone=_tone(results, reward),
-        tokens=samples.tokens[index],
-        turns=samples.turns[index],
-        finish=results.finishes[finish] if finish >= 0 else None,
-        text=None if parts else cut(row["response"], MAX_CHARACTERS) if "response" in row else text,
-        parts=parts,
-        fields={
-            name: f"{row[name]:.4g}" if type(row[name]) is float else cut(row[name], 600) for name in others
-        },
-    )
-    return _Stored(cut(row.get("group", row.get("id")), 40), prompt, preview, sample)
-
-
 def _tone(results: Results, reward: float) -> str:
+    """The class of style.css that colors a sample."""
     if math.isnan(reward):
         return "none"
     return "right" if reward >= results.right else "wrong" if reward <= results.wrong else "partial"
-
-
-def _group(results: Results, group: int, stored: Sequence[_Stored], passing: dict[str, Flags]) -> Group:
-    """What all siblings have in common stands once: their fields, and the input of their episodes."""
-    first, samples = stored[0], [one.sample for one in stored]
-    shared = {
-        name: value
-        for name, value in first.sample.fields.items()
-        if all(one.fields.get(name) == value for one in samples)
-    }
-    prompt = first.prompt
-    if given := first.sample.parts[:1]:
-        prompt = [Message("input", given[0].text)]
-    samples = [
-        one._replace(
-            parts=one.parts[1:] if one.parts[:1] == given else one.parts,
-            fields={name: cut(value, 60) for name, value in one.fields.items() if name not in shared},
-        )
-        for one in samples
-    ]
-    # Without a prompt's text: a long field, which may be the prompt under another name, or else a response.
-    long_fields = [value for value in shared.values() if len(value) >= conversation.SHORTEST_PROMPT]
-    preview = first.preview or next(iter(long_fields), first.sample.text and f"→ {first.sample.text}") or ""
-    groups = results.groups
-    return Group(
-        name=first.group,
-        batch=results.batch_of[group],
-        filters=[name for name, flags in passing.items() if flags[group]],
-        reward=groups.reward[group],
-        spread=float(groups.highest[group]) - float(groups.lowest[group]),
-        tokens=groups.tokens[group],
-        size=groups.size[group],
-        prompt=prompt,
-        preview=preview[:PREVIEW],
-        fields=shared,
-        samples=samples,
-    )

@@ -2,8 +2,8 @@
 
 import itertools
 import math
+import re
 from collections import Counter
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,22 +13,19 @@ from tailrace.runs.report.charts import Curve
 MAX_FAILURES = 50
 MAX_ROWS = 40  # of the table of batches
 STATES = ("delivered", "filtered", "failed", "rested", "discarded", "pending")
-
-
-class Failure(NamedTuple):
-    batch: int
-    group: int
-    reason: str
+_OF_ONE_ENGINE = re.compile(r"idle_share/\d+")
 
 
 class History:
+    """Takes a run's entries in order, by `add`."""
+
     def __init__(self) -> None:
         self.ends: list[float] = []  # of each batch
         self.restarts: list[float] = []  # where a later sitting begins
         self.engines = 0  # as far as the metrics tell
         self.metrics: list[dict[str, float]] = []  # of each batch, without those of single engines
         self.filtered: list[float] = []  # the groups that `keep` refused during each batch
-        self.failures: list[Failure] = []  # the first few
+        self.failures: list[tuple[int, int, str]] = []  # the batch, group and reason of the first few
         self.failed = 0
         self._sitting = 0
         self._calls: list[dict[str, float]] = []  # the latest counts of each call of `generate` or `stream`
@@ -38,12 +35,12 @@ class History:
             self._sitting = entry.sitting
             self.restarts.append(self.seconds)
         self.ends.append(entry.end)
-        metrics = {name: value for name, value in entry.metrics.items() if not _is_of_one_engine(name)}
+        metrics = {name: value for name, value in entry.metrics.items() if not _OF_ONE_ENGINE.fullmatch(name)}
         self.engines = max(self.engines, len(entry.metrics) - len(metrics))
         self.metrics.append(metrics)
         self.failed += len(entry.failures)
         shown = itertools.islice(entry.failures.items(), MAX_FAILURES - len(self.failures))
-        self.failures += [Failure(entry.number, group, reason) for group, reason in shown]
+        self.failures += [(entry.number, group, reason) for group, reason in shown]
         self._count(metrics, groups)
 
     @property
@@ -114,7 +111,3 @@ class History:
         if counts:
             self._calls.append(counts)
         self.filtered.append(max(counts.get("filtered", 0) - before.get("filtered", 0), 0))
-
-
-def _is_of_one_engine(name: str) -> bool:
-    return name.startswith("idle_share/") and name.removeprefix("idle_share/").isdigit()

@@ -4,8 +4,6 @@ A prompt is known by its text without the system's messages, so order, tokenizer
 Where a run has no text, token ids stand in. Each text is held as a 64-bit hash.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 import pyarrow as pa
 
@@ -15,18 +13,6 @@ from tailrace.runs.report.results import Results
 from tailrace.runs.report.samples import cells, is_list_of_numbers
 
 
-class Matches(NamedTuple):
-    """A value for each prompt that both runs have scored."""
-
-    first_group: Ints  # its latest in each run
-    second_group: Ints
-    first_reward: Floats
-    second_reward: Floats
-    first_prompts: int  # how many each run has scored
-    second_prompts: int
-    by_text: bool  # else by token ids
-
-
 class Prompts:
     """The hashes of a run's columns of text, by group. Each column is read when it is first needed."""
 
@@ -34,7 +20,7 @@ class Prompts:
         self.results = results
         self._hashes: dict[str, Ints | None] = {}
         batch = int(results.batch_of[0])
-        rollouts = groups.ROLLOUT_COLUMNS | groups.PER_TOKEN
+        rollouts = groups.PER_SAMPLE | groups.PER_TOKEN
         names = [name for name in groups.column_names(results, batch) if name not in rollouts]
         table = results.run.shard(batch, names)
         self.columns = [name for name in names if _is_text(table[name].type)]
@@ -71,8 +57,25 @@ class Prompts:
         return hashes
 
 
-def match(first: Prompts, second: Prompts) -> Matches:
-    """Pair the runs' rewards by prompt.
+class Matches:
+    """A value for each prompt that both runs have scored: its latest group in each, and its reward."""
+
+    def __init__(self, first: Prompts, second: Prompts) -> None:
+        keys = _text_keys(first, second)
+        self.by_text = bool(keys)  # else by token ids
+        keys = keys or [ids for run in (first, second) if (ids := run.hashes("prompt_ids")) is not None]
+        first_keys, first_groups, first_rewards = _rewards(first.results, keys[0])
+        second_keys, second_groups, second_rewards = _rewards(second.results, keys[1])
+        self.first_prompts, self.second_prompts = len(first_keys), len(second_keys)  # that each has scored
+        _, here, there = np.intersect1d(first_keys, second_keys, assume_unique=True, return_indices=True)
+        order = np.argsort(first_groups[here])  # since hashes differ from one process to the next
+        here, there = here[order], there[order]
+        self.first_group, self.second_group = first_groups[here], second_groups[there]
+        self.first_reward, self.second_reward = first_rewards[here], second_rewards[there]
+
+
+def _text_keys(first: Prompts, second: Prompts) -> list[Ints]:
+    """For each run, a hash of each group's text. Empty unless both runs have text.
 
     The main text may be only a part of the prompt: "Which is true?" beside a column of `choices`.
     So another column joins the key if it tells some groups apart and keeps at least half of the matches. That
@@ -80,39 +83,26 @@ def match(first: Prompts, second: Prompts) -> Matches:
     """
     runs = (first, second)
     keys = [found for run in runs if run.main and (found := run.hashes(run.main)) is not None]
-    if not (by_text := len(keys) == 2):
-        keys = [found for run in runs if (found := run.hashes("prompt_ids")) is not None]
-    for name in first.columns if by_text else []:
+    if len(keys) < 2:
+        return []
+    for name in [name for name in first.columns if name in second.columns]:
         if all(_distinct([key]) == len(key) for key in keys):
             break
-        more = [run.hashes(name) if name in run.columns else None for run in runs]
-        finer: list[Ints] = [
-            key * 1_000_003 + one for key, one in zip(keys, more, strict=True) if one is not None
-        ]
+        more = zip(keys, (run.hashes(name) for run in runs), strict=True)
+        finer: list[Ints] = [key * 1_000_003 + one for key, one in more if one is not None]
         if len(finer) == 2 and _distinct(finer) > _distinct(keys) and 2 * _shared(finer) >= _shared(keys):
             keys = finer
-    before, after = (_rewards(run.results, key) for run, key in zip(runs, keys, strict=True))
-    _, here, there = np.intersect1d(before.key, after.key, assume_unique=True, return_indices=True)
-    order = np.argsort(before.group[here])  # since hashes differ from one process to the next
-    here, there = here[order], there[order]
-    paired = before.group[here], after.group[there], before.reward[here], after.reward[there]
-    return Matches(*paired, len(before.key), len(after.key), by_text)
+    return keys
 
 
-class _Rewards(NamedTuple):
-    key: Ints
-    group: Ints
-    reward: Floats
-
-
-def _rewards(results: Results, keys: Ints) -> _Rewards:
-    """A reward for each distinct prompt: the mean of its groups, or in training that of its latest."""
+def _rewards(results: Results, keys: Ints) -> tuple[Ints, Ints, Floats]:
+    """Each distinct prompt's key, latest group and reward: the mean of its groups, or in training the latest's."""
     scored = np.flatnonzero((results.groups.scored > 0) & (keys != 0))
     latest_first = scored[np.argsort(-results.groups.first[scored])]
     distinct, latest, index = np.unique(keys[latest_first], return_index=True, return_inverse=True)
     rewards = results.groups.reward[latest_first]
     by_prompt = means(index, rewards, len(distinct)) if results.same_weights else rewards[latest]
-    return _Rewards(distinct, latest_first[latest], by_prompt)
+    return distinct, latest_first[latest], by_prompt
 
 
 def _is_text(kind: pa.DataType) -> bool:

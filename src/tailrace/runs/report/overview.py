@@ -1,6 +1,7 @@
 """The figures and charts of one run. What a run has not recorded is left out."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -9,7 +10,6 @@ import numpy as np
 from tailrace.runs.report import charts, rewards
 from tailrace.runs.report.charts import Chart, Curve, Figure, Floats
 from tailrace.runs.report.results import Results, mean
-from tailrace.runs.report.rewards import Source
 from tailrace.runs.report.text import counted, duration, number, share
 from tailrace.runs.report.timeline import Timeline
 
@@ -53,48 +53,31 @@ class Measure(NamedTuple):
     from_zero: bool = True
 
 
-class Overview(NamedTuple):
-    figures: list[Figure]
-    reward_charts: list[Chart]
-    outcomes: list[Part]
-    sources: list[Source]
-    sample_charts: list[Chart]
-    finishes: list[Part]
-    prompts: list[Part]
-    time: list[Part]
-    own_charts: list[Chart]
-    own_left_out: int
-    engine_figures: list[Figure]
-    engine_charts: list[Chart]
+class Overview:
+    """The contents of a page's cards. `timeline` is that of the whole run."""
 
+    def __init__(self, results: Results, timeline: Timeline | None) -> None:
+        history, own, sources = results.history, own_metrics(results), rewards.sources(results)
 
-def of(results: Results, timeline: Timeline | None) -> Overview:
-    history, own = results.history, own_metrics(results)
-    idle = timeline.idle_share if timeline else history.idle_share
-    outcomes = {name: int(flags.sum()) for name, flags in results.outcomes.items()}
-    finishes = np.bincount(results.samples.finish + 1, minlength=len(results.finishes) + 1)[1:].tolist()
-    commonest = sorted(zip(results.finishes, finishes, strict=True), key=lambda pair: -pair[1])[:8]
-    sources = rewards.sources(results)
+        def metric(name: str, title: str, show: _Show) -> Chart | None:
+            curves = {"": history.curve(name)}
+            return charts.line_chart(title, curves, unit=results.unit, show=show, from_zero=name not in own)
 
-    def metric(name: str, title: str, show: _Show) -> Chart | None:
-        curves = {"": history.curve(name)}
-        return charts.line_chart(title, curves, unit=results.unit, show=show, from_zero=name not in own)
-
-    return Overview(
-        figures=figures(results),
-        reward_charts=_drawn(rewards.charts_of(results, sources)) if results.has_rewards else [],
-        outcomes=_parts(outcomes),
-        sources=sources[:MAX_SOURCE_ROWS],
-        sample_charts=_drawn(_sample_charts(results)),
-        finishes=_parts(dict(commonest)),
+        self.figures = figures(results)
+        self.reward_charts = _drawn(rewards.charts_of(results, sources)) if results.has_rewards else []
+        self.outcomes = _parts({name: int(flags.sum()) for name, flags in results.outcomes.items()})
+        self.sources = sources[:MAX_SOURCE_ROWS]
+        self.sample_charts = _drawn(_sample_charts(results))
+        counts = np.bincount(results.samples.finish + 1, minlength=len(results.finishes) + 1)[1:].tolist()
+        finishes = Counter(dict(zip(results.finishes, counts, strict=True)))
+        self.finishes = _parts(dict(finishes.most_common(8)))
         # An evaluation that grew has delivered each prompt several times.
-        prompts=[] if results.is_evaluation else _parts(history.counts),
-        time=_time(results, idle, timeline),
-        own_charts=_drawn(metric(name, name, number) for name in own[:MAX_OWN_METRICS]),
-        own_left_out=len(own[MAX_OWN_METRICS:]),
-        engine_figures=_engine_figures(results, idle),
-        engine_charts=_drawn(metric(name, *style) for name, style in _ENGINE_METRICS.items()),
-    )
+        self.prompts = [] if results.is_evaluation else _parts(history.counts)
+        self.own_charts = _drawn(metric(name, name, number) for name in own[:MAX_OWN_METRICS])
+        self.own_left_out = len(own[MAX_OWN_METRICS:])
+        idle = timeline.idle_share if timeline else history.idle_share
+        self.time, self.engine_figures = _time(results, idle, timeline), _engine_figures(results, idle)
+        self.engine_charts = _drawn(metric(name, *style) for name, style in _ENGINE_METRICS.items())
 
 
 def figures(results: Results) -> list[Figure]:
@@ -217,9 +200,7 @@ def _engine_figures(results: Results, idle: float | None) -> list[Figure]:
 
 def _parts(counts: dict[str, int]) -> list[Part]:
     total = sum(counts.values()) or 1
-    return [
-        Part(name, _COLORS.get(name, "c0"), number(count), count / total) for name, count in counts.items()
-    ]
+    return [Part(name, _COLORS.get(name, "c0"), number(n), n / total) for name, n in counts.items()]
 
 
 def _drawn(some: Iterable[Chart | None]) -> list[Chart]:

@@ -2,19 +2,13 @@
 
 import math
 import re
-from typing import NamedTuple
 
 import numpy as np
 
 from tailrace.runs.reader import RunReader
 from tailrace.runs.report.charts import Curve, Floats, Ints, means
 from tailrace.runs.report.history import History
-from tailrace.runs.report.samples import Flags, SampleReader, Samples, grouped, joined
-
-
-class Estimate(NamedTuple):
-    mean: float
-    error: float  # the standard error, which is NaN for a single value
+from tailrace.runs.report.samples import Flags, Groups, SampleReader, Samples
 
 
 def mean(values: Floats | Flags) -> float:
@@ -23,10 +17,10 @@ def mean(values: Floats | Flags) -> float:
     return float(known.mean()) if len(known) else math.nan
 
 
-def estimate(values: Floats) -> Estimate:
+def standard_error(values: Floats) -> float:
+    """Of the mean of the values that are known. NaN for a single one."""
     known = values[~np.isnan(values)]
-    error = float(known.std(ddof=1)) / math.sqrt(len(known)) if len(known) > 1 else math.nan
-    return Estimate(mean(known), error)
+    return float(known.std(ddof=1)) / math.sqrt(len(known)) if len(known) > 1 else math.nan
 
 
 class Results:
@@ -36,10 +30,10 @@ class Results:
         for entry in run.entries():
             parts.append(reader.read(entry.number, entry.rows))
             self.history.add(entry, groups=len(np.unique(parts[-1].group)))
-        samples = joined(parts or [reader.read(0, 0)])
+        samples = Samples._make(map(np.concatenate, zip(*parts or [reader.read(0, 0)], strict=True)))
         if not _has_rewards(run, samples, reader.finishes.matches(samples.finish, "stop")):
             samples = samples._replace(reward=np.full_like(samples.reward, np.nan))
-        self.samples, self.groups = samples, (groups := grouped(samples))
+        self.samples, self.groups = samples, (groups := Groups(samples))
         self.sources, self.finishes = list(reader.sources.codes), list(reader.finishes.codes)
         self.name = run.path.resolve().name
         self.simulated = run.settings.get("simulated") is True

@@ -8,7 +8,7 @@ import numpy as np
 
 from tailrace.runs.report import charts
 from tailrace.runs.report.charts import FEW_POINTS, Chart, Curve, Figure, Floats, means
-from tailrace.runs.report.results import Results, estimate, mean
+from tailrace.runs.report.results import Results, mean, standard_error
 from tailrace.runs.report.samples import Flags
 from tailrace.runs.report.text import counted, number, share
 
@@ -35,7 +35,7 @@ class Source(NamedTuple):
 def figures(results: Results) -> list[Figure]:
     groups, curve = results.groups, results.reward_curve()
     if results.same_weights or len(curve.y) == 1:
-        error = estimate(groups.reward).error  # over groups, since siblings are not independent draws
+        error = standard_error(groups.reward)  # over groups, since siblings are not independent draws
         note = "" if math.isnan(error) else f"± {number(error)} standard error"
         found = [Figure("Reward", number(mean(results.samples.reward)), note)]
         if groups.scored.max() > 1:

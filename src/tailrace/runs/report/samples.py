@@ -4,7 +4,7 @@ A folder holds whatever batches its user added, so any column may be absent, or 
 """
 
 import base64
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -37,17 +37,30 @@ class Samples(NamedTuple):
     source: Ints
 
 
-class Groups(NamedTuple):
-    order: Ints  # the samples' indices, group after group
-    start: Ints  # in `order`
-    size: Ints
-    first: Ints  # the index of its first sample
-    scored: Ints  # how many of its samples have a reward
-    reward: Floats  # the mean of those
-    lowest: Floats
-    highest: Floats
-    tokens: Floats  # the mean
-    longest: Floats
+class Groups:
+    """A run that grew has one group's samples in several batches, and they count as one group.
+
+    But rollouts number their groups alike. If some (group, sample) occurs twice, the folder holds the batches of
+    several, and equal numbers in different batches are different groups.
+    """
+
+    def __init__(self, samples: Samples) -> None:
+        order = np.lexsort((samples.sample, samples.group))
+        same = np.diff(samples.group[order]) == 0
+        if (same & ~(np.diff(samples.sample[order]) > 0)).any():
+            order = np.lexsort((samples.sample, samples.group, samples.batch))
+            same = (np.diff(samples.group[order]) == 0) & (np.diff(samples.batch[order]) == 0)
+        self.order: Ints = order  # the samples' indices, group after group
+        self.start = start = np.flatnonzero(np.append(True, ~same)[: len(order)])  # in `order`
+        self.size = np.diff(start, append=len(order))
+        self.first: Ints = order[start]  # the index of each group's first sample
+
+        group = np.arange(len(start)).repeat(self.size)
+        reward, tokens = samples.reward[order], samples.tokens[order]
+        self.scored = np.add.reduceat(~np.isnan(reward), start, dtype=np.int64)  # its samples with a reward
+        self.reward, self.tokens = means(group, reward, len(start)), means(group, tokens, len(start))
+        self.lowest, self.highest = np.fmin.reduceat(reward, start), np.fmax.reduceat(reward, start)
+        self.longest = np.fmax.reduceat(tokens, start)
 
     def members(self, group: int) -> Ints:
         return self.order[self.start[group] :][: self.size[group]]
@@ -126,43 +139,10 @@ class SampleReader:
             tokens = _lengths(versions) if is_all else _sums(versions, written)
         for name in ("response_mask", "response_ids") if has_agent else ("response_ids",):
             if np.isnan(tokens).any() and _has(more := self._run.shard(batch, [name]), name, _is_list):
-                found = (
-                    _numbers(more, name) if name == "response_mask" else _lengths(more[name].combine_chunks())
-                )
+                is_mask = name == "response_mask"
+                found = _numbers(more, name) if is_mask else _lengths(more[name].combine_chunks())
                 tokens = np.where(np.isnan(tokens), found, tokens)
         return tokens
-
-
-def joined(parts: Sequence[Samples]) -> Samples:
-    return Samples._make(map(np.concatenate, zip(*parts, strict=True)))
-
-
-def grouped(samples: Samples) -> Groups:
-    """A run that grew has one group's samples in several batches, and they count as one group.
-
-    But rollouts number their groups alike. If some (group, sample) occurs twice, the folder holds the batches of
-    several, and equal numbers in different batches are different groups.
-    """
-    order = np.lexsort((samples.sample, samples.group))
-    same = np.diff(samples.group[order]) == 0
-    if (same & ~(np.diff(samples.sample[order]) > 0)).any():
-        order = np.lexsort((samples.sample, samples.group, samples.batch))
-        same = (np.diff(samples.group[order]) == 0) & (np.diff(samples.batch[order]) == 0)
-    start = np.flatnonzero(np.append(True, ~same)[: len(order)])
-    size = np.diff(start, append=len(order))
-    index, reward, tokens = np.arange(len(start)).repeat(size), samples.reward[order], samples.tokens[order]
-    return Groups(
-        order=order,
-        start=start,
-        size=size,
-        first=order[start],
-        scored=np.add.reduceat(~np.isnan(reward), start, dtype=np.int64),
-        reward=means(index, reward, len(start)),
-        lowest=np.fmin.reduceat(reward, start),
-        highest=np.fmax.reduceat(reward, start),
-        tokens=means(index, tokens, len(start)),
-        longest=np.fmax.reduceat(tokens, start),
-    )
 
 
 def cells(table: pa.Table, name: str) -> list[object]:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -25,22 +24,6 @@ class Lane(NamedTuple):
     idle_share: float
 
 
-class Timeline(NamedTuple):
-    lanes: list[Lane]
-    engines: int
-    per_lane: int
-    peak: int  # running samples at a lane's full height
-    idle_share: float
-    all_idle_share: float  # of the time, in which no engine ran
-    idlest: list[tuple[int, float]]  # engine, idle share
-    every: int  # batches from one boundary to the next
-    boundaries: list[charts.Tick]
-    restarts: list[float]
-    ticks: list[charts.Tick]
-    columns: int  # the width of the axis, of which the lanes fill `COLUMNS`
-    whole: str = f"M0 0h{COLUMNS}V100H0z"
-
-
 class Loads(NamedTuple):
     """Means over time, with a row for each engine and a column for each of `COLUMNS` equal spans."""
 
@@ -50,52 +33,49 @@ class Loads(NamedTuple):
     peak: int
 
 
-def draw(run: RunReader, history: History, start: float, end: float, *, peak: int = 0) -> Timeline | None:
-    """None where no loads were recorded. With `peak` and an `end` past its own, runs can share their axes."""
-    loads = measure(run, history, start, history.seconds) if history.seconds > start else None
-    if loads is None:
-        return None
-    engines, peak = len(loads.idle), max(peak, loads.peak, 1)
-    per_lane = math.ceil(engines / MAX_LANES)
-    lanes = []
-    for first in range(0, engines, per_lane):
-        last = min(first + per_lane, engines) - 1
+class Timeline:
+    """`loads`, which run from `start` to the run's end, on an axis from `start` to `end`."""
+
+    whole = f"M0 0h{COLUMNS}V100H0z"  # the path of a full lane
+
+    def __init__(self, loads: Loads, history: History, start: float, end: float, peak: int) -> None:
+        self.engines, self.per_lane = len(loads.idle), math.ceil(len(loads.idle) / MAX_LANES)
+        self.peak = max(peak, loads.peak, 1)  # running samples at a lane's full height
+        self.lanes = [self._lane(loads, first) for first in range(0, self.engines, self.per_lane)]
+        shares = loads.idle.mean(axis=1)
+        self.idlest = sorted(enumerate(shares.tolist()), key=lambda pair: -pair[1])[:IDLEST]
+        self.idle_share = float(shares.mean())
+        self.all_idle_share = float(loads.all_idle.mean())  # of the time, in which no engine ran
+
+        def place(time: float) -> float:
+            return round(100 * (time - start) / (end - start), 2)
+
+        ends = [(number, place(time)) for number, time in enumerate(history.ends) if start < time <= end]
+        self.every = max(math.ceil(len(ends) / MAX_BOUNDARIES), 1)  # batches from one boundary to the next
+        self.boundaries, labelled = [], -math.inf
+        for number, at in ends[self.every - 1 :: self.every]:
+            has_room = at - labelled >= 1.5 + len(str(number))
+            labelled = at if has_room else labelled
+            self.boundaries.append(charts.Tick(at, str(number) if has_room else ""))
+        self.restarts = sorted({round(place(time), 1) for time in history.restarts if start < time < end})
+        size, unit = text.time_unit(end - start)
+        self.ticks = charts.ticks(start / size, end / size, f" {unit}")
+        # The width of the axis, of which the lanes fill `COLUMNS`.
+        self.columns = round(COLUMNS * (end - start) / (history.seconds - start))
+
+    def _lane(self, loads: Loads, first: int) -> Lane:
+        last = min(first + self.per_lane, self.engines) - 1
         running, idle = (values[first : last + 1].mean(axis=0) for values in (loads.running, loads.idle))
         name = f"{first}\N{EN DASH}{last}" if last > first else str(first)
         # Rounded up, so that the last few samples of a batch stay in sight.
-        heights = np.ceil((100 * running / peak).round(3))
-        lanes.append(
-            Lane(name, _area(100 - heights, 100), _area((100 * idle).round(), 0), float(idle.mean()))
-        )
-    shares = loads.idle.mean(axis=1)
-    idlest = [(int(engine), float(shares[engine])) for engine in np.argsort(-shares, kind="stable")[:IDLEST]]
+        heights = np.ceil((100 * running / self.peak).round(3))
+        return Lane(name, _area(100 - heights, 100), _area((100 * idle).round(), 0), float(idle.mean()))
 
-    def place(time: float) -> float:
-        return round(100 * (time - start) / (end - start), 2)
 
-    ends = [(number, time) for number, time in enumerate(history.ends) if start < time <= end]
-    every = max(math.ceil(len(ends) / MAX_BOUNDARIES), 1)
-    boundaries, labelled = [], -math.inf
-    for number, time in ends[every - 1 :: every]:
-        has_room = place(time) - labelled >= 1.5 + len(str(number))
-        labelled = place(time) if has_room else labelled
-        boundaries.append(charts.Tick(place(time), str(number) if has_room else ""))
-    restarts = sorted({round(place(time), 1) for time in history.restarts if start < time < end})
-    size, unit = text.time_unit(end - start)
-    return Timeline(
-        lanes=lanes,
-        engines=engines,
-        per_lane=per_lane,
-        peak=peak,
-        idle_share=float(shares.mean()),
-        all_idle_share=float(loads.all_idle.mean()),
-        idlest=idlest,
-        every=every,
-        boundaries=boundaries,
-        restarts=restarts,
-        ticks=charts.ticks(start / size, end / size, f" {unit}"),
-        columns=round(COLUMNS * (end - start) / (history.seconds - start)),
-    )
+def draw(run: RunReader, history: History, start: float, end: float, *, peak: int = 0) -> Timeline | None:
+    """None where no loads were recorded. With `peak` and an `end` past its own, runs can share their axes."""
+    loads = measure(run, history, start, history.seconds) if history.seconds > start else None
+    return Timeline(loads, history, start, end, peak) if loads else None
 
 
 def measure(run: RunReader, history: History, start: float, end: float) -> Loads | None:
@@ -106,10 +86,12 @@ def measure(run: RunReader, history: History, start: float, end: float) -> Loads
     current = np.zeros(history.engines)  # the running samples
     # For each engine: the changes of its running samples, and of being busy. Then those of any engine being busy.
     by_engine, any_busy = np.zeros((2, history.engines, COLUMNS + 2)), np.zeros((1, COLUMNS + 2))
-    peak, recorded = 0, False
-    for loads in _arrays(run, len(history.ends)):
-        if isinstance(loads, float):
-            loads = np.array([(loads, engine, 0) for engine in np.flatnonzero(current)])
+    peaks, sitting, last_end = [], 0, 0.0
+    for entry in itertools.islice(run.entries(), len(history.ends)):
+        # Between two sittings, every engine stopped.
+        stops = [(last_end, engine, 0) for engine in np.flatnonzero(current) if entry.sitting != sitting]
+        sitting, last_end = entry.sitting, entry.end
+        loads = np.fromiter(itertools.chain(*stops, *entry.loads), float).reshape(-1, 3)
         if not len(loads):
             continue
         order = np.argsort(loads[:, 1], kind="stable")
@@ -131,21 +113,11 @@ def measure(run: RunReader, history: History, start: float, end: float) -> Loads
         ):
             np.add.at(total, (rows, column.astype(int)), change * (1 - part))
             np.add.at(total, (rows, column.astype(int) + 1), change * part)
-        peak, recorded = max(peak, int(running.max())), True
+        peaks.append(int(running.max()))
+    if not peaks:
+        return None
     running, busy, some_busy = (changes.cumsum(axis=1)[:, :COLUMNS] for changes in (*by_engine, any_busy))
-    return (
-        Loads(running.clip(0), (1 - busy).clip(0, 1), (1 - some_busy).clip(0, 1), peak) if recorded else None
-    )
-
-
-def _arrays(run: RunReader, batches: int) -> Iterator[Floats | float]:
-    """Each batch's loads, and between two sittings the time at which every engine stopped."""
-    sitting, end = 0, 0.0
-    for entry in itertools.islice(run.entries(), batches):
-        if entry.sitting != sitting:
-            yield end
-        sitting, end = entry.sitting, entry.end
-        yield np.fromiter(itertools.chain.from_iterable(entry.loads), float).reshape(-1, 3)
+    return Loads(running.clip(0), (1 - busy).clip(0, 1), (1 - some_busy).clip(0, 1), max(peaks))
 
 
 def _area(levels: Floats, base: int) -> str:
