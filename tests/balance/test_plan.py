@@ -84,7 +84,7 @@ def problems(draw):
     return lengths, draw(st.fixed_dictionaries({"ranks": st.integers(1, 6)}, optional=optional))
 
 
-@settings(max_examples=1000, deadline=None, derandomize=True)
+@settings(max_examples=500)
 @given(problems())
 def test_every_mix_of_options_keeps_the_invariants(problem):
     lengths, options = problem

@@ -130,6 +130,7 @@ def test_starting_twice_is_refused(run, engine):
     assert run(collect(engine.generate(request("still there"))))[1] == "length"
 
 
+@pytest.mark.slow
 def test_death_ends_every_stream_and_a_restart_works(run, engine, capfd):
     async def scenario():
         before = await collect(engine.generate(request("before")))
@@ -151,6 +152,7 @@ def test_death_ends_every_stream_and_a_restart_works(run, engine, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 def test_an_unknown_model_is_one_line(run, tmp_path):
     children = psutil.Process().children()
     with pytest.raises(InputError, match=r"^cannot load the model [^\n]*$"):

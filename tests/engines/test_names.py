@@ -4,6 +4,8 @@ import pytest
 
 import tailrace as tr
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_subclass_of_str_names_a_model(tiny_model):
     class Name(str):

@@ -12,6 +12,8 @@ import tailrace as tr
 from tailrace.engines.local.model import Model
 from tailrace.engines.local.runner import Runner
 
+pytestmark = pytest.mark.slow
+
 peft = pytest.importorskip("peft")
 
 TOKENS = prompt(20)

@@ -6,6 +6,8 @@ import torch
 import tailrace as tr
 from tailrace.rollout.core.policies import POLICIES
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [[0, 3 + row, *range(5, 5 + 2 * row)] for row in range(5)]
 SAMPLING = tr.Sampling(max_new_tokens=40, temperature=0.9)
 

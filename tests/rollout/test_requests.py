@@ -58,6 +58,7 @@ def test_a_turn_ends_at_the_token_that_completes_a_stop_string(letters, stops, s
     assert engine.cancelled or len(expected) > len(tokens) - size
 
 
+@pytest.mark.slow
 def test_stop_strings_on_a_real_engine_that_drafts(tiny_model):
     engine, tokenizer = tr.engines.Local(tiny_model, dtype="float64", drafts=4, threads=1), tiny.tokenizer()
     with tr.Rollout([engine], tokenizer=tokenizer) as rollout:

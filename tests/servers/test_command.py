@@ -10,6 +10,8 @@ from servers import tool_agents
 
 import tailrace as tr
 
+pytestmark = pytest.mark.slow
+
 AGENTS = tool_agents.__file__
 
 
@@ -71,7 +73,6 @@ def test_ctrl_c_stops_the_servers_and_the_same_command_finishes(job, servers):
     assert job.is_complete()
 
 
-@pytest.mark.slow
 def test_a_run_that_is_killed_as_it_grows_keeps_its_samples_and_has_none_twice(job, servers):
     score = ["--score", "number", "--answer-column", "row"]
     job.prepare(servers, 80, n=2)

@@ -109,6 +109,7 @@ def test_a_stopped_store_passes_the_deadline(store, monkeypatch):
         store.put(rows(1), timeout=0)
 
 
+@pytest.mark.slow
 def test_few_descriptors_and_then_a_killed_owner(tmp_path):
     code = """
 import resource, sys, torch, tailrace as tr

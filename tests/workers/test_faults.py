@@ -123,6 +123,8 @@ def test_a_worker_frees_its_process_group_before_python_exits(tmp_path, monkeypa
 SCRIPT = """
 import os, sys, time, tailrace as tr
 
+pytestmark = pytest.mark.slow
+
 class Sleeper:
     @tr.register
     def sleep(self):

@@ -6,6 +6,8 @@ import os, signal, sys, time
 from pathlib import Path
 import tailrace as tr
 
+pytestmark = pytest.mark.slow
+
 class Worker:
     @tr.register(dispatch="first")
     def ping(self, path):
