@@ -22,9 +22,8 @@ class Mixture:
             raise InputError(f"mix takes a dict of one or more names and their prompts, not {sources!r:.60}")
         for name, rows in sources.items():
             instance_of("a source's name", name, str, "text")
-            listed = isinstance(rows, Sequence) or hasattr(
-                rows, "column_names"
-            )  # as a `datasets.Dataset` has
+            # A `datasets.Dataset` is no Sequence, and is known by its `column_names`.
+            listed = isinstance(rows, Sequence) or hasattr(rows, "column_names")
             if not listed or isinstance(rows, str | bytes | Mapping):
                 raise InputError(
                     f"source {name!r} must come from read_prompts or be a list of rows, not a {type(rows).__name__}"

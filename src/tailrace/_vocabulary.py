@@ -6,9 +6,11 @@ text does, and is encoded with ordinary tokens.
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import groupby
 from typing import Any
+
+from tailrace._dynamic import Cell
 
 # Noncharacters, which Unicode leaves to programs. Where text does hold one, it is escaped too.
 ESCAPE, MARK, _START = "\ufdd0", "\ufdd1", "\ufdd2"
@@ -59,6 +61,14 @@ class Vocabulary:
             return f"{ESCAPE}{ord(start[0]):04x}"
 
         return self._start.sub(replace, text)
+
+    def escape_within(self, cell: Cell) -> Cell:
+        """A copy in which all text is escaped, at any depth. A row's `documents`, say, must stay text."""
+        if isinstance(cell, Mapping):
+            return {self.escape_within(key): self.escape_within(item) for key, item in cell.items()}
+        if isinstance(cell, list):
+            return [self.escape_within(item) for item in cell]
+        return self.escape(cell, keep_markers=True) if isinstance(cell, str) else cell
 
     def controls_in(self, text: str) -> list[str]:
         return [found for found in self._spelling.findall(text) if found in self.spellings]

@@ -167,11 +167,7 @@ class Template:
         )
 
     def _escaped(self, cell: Cell) -> Cell:
-        if isinstance(cell, str):
-            return self._vocabulary.escape(cell, keep_markers=True) if self._vocabulary else cell
-        if isinstance(cell, dict):
-            return dict(zip(map(self._escaped, cell), map(self._escaped, cell.values()), strict=True))
-        return [*map(self._escaped, cell)] if isinstance(cell, list) else cell
+        return self._vocabulary.escape_within(cell) if self._vocabulary else cell
 
     def _apply(self, messages: list[Row], tools: Sequence[Row], kwargs: Mapping[str, object]) -> str:
         options = {**kwargs, "tools": list(tools)} if tools else kwargs

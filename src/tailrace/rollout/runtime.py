@@ -271,9 +271,8 @@ class Runtime:
 
     async def _run(self, completion: Completion, state: EngineState, request: Request) -> None:
         turn, member, work = completion.turn, self.pool.members[state.index], self.meter.work
-        counted = (
-            turn.length
-        )  # up to here, its tokens are in `work.step_tokens` or came from earlier requests
+        # The turn's first `counted` tokens are in `work.step_tokens` or came from earlier requests.
+        counted = turn.length
         engine_finished = False  # else the request must be cancelled, as after a stop string
         try:
             async with aclosing(member.engine.generate(request)) as results:

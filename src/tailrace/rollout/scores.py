@@ -114,9 +114,8 @@ class Scoring:
             began = time.perf_counter()
             try:
                 answer = await self.user.coroutines.run(pending, self.owner, patience=self.user.patience)
-            except (
-                LoopLost
-            ):  # other code blocked the user's event loop, so score the group again on a new one
+            except LoopLost:
+                # Other code blocked the user's event loop, so score the group again on a new one.
                 samples.scores = None
                 steps, answer = self._steps(samples), None
             self._count(seconds=time.perf_counter() - began)
@@ -156,9 +155,8 @@ class Scoring:
                 f"baseline_{name}": pick(column, [0] * len(rows)) for name, column in baseline.items()
             }
             samples.scores = Batch(columns, ids=rows.ids)
-            if (
-                columns.keys() & rows.columns
-            ):  # assembling again renames a prompt's column, or refuses the name
+            if columns.keys() & rows.columns:
+                # Assembling again renames a prompt's column, or refuses the name.
                 rows = assembler.batch([samples])
             elif self._keep is not None:
                 rows = rows.join(samples.scores)

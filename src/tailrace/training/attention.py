@@ -136,9 +136,8 @@ def _has_flash(query: Tensor, value: Tensor) -> bool:
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, layer: _Layer) -> Tensor:
-    if (
-        not query.is_cpu
-    ):  # a GPU's memory-efficient kernel needs a key head for each query head, and an aligned mask
+    if not query.is_cpu:
+        # A GPU's memory-efficient kernel needs a key head for each query head, and an aligned mask.
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
         mask = None if mask is None else mask.clone()
     grouped = query.shape[1] != key.shape[1]

@@ -47,7 +47,9 @@ class ChatFormat:
                 if len(self._bridges) >= 64:
                     del self._bridges[next(iter(self._bridges))]
                 vocabulary = self._vocabulary
-                apply = partial(self._tokenizer.apply_chat_template, **_escaped(template_kwargs, vocabulary))
+                apply = partial(
+                    self._tokenizer.apply_chat_template, **vocabulary.escape_within(template_kwargs)
+                )
                 template = Template(apply, f"the chat template of {self._name}", self._source, vocabulary)
                 self._bridges[key] = Bridge(template)
             return self._bridges[key]
@@ -214,15 +216,6 @@ class Conversation:
             ):
                 return turn
         return None
-
-
-def _escaped(value: Any, vocabulary: Vocabulary) -> Any:
-    """A template's arguments may hold a row's text, such as `documents`, which must stay text in every turn."""
-    if isinstance(value, Mapping):
-        return {_escaped(key, vocabulary): _escaped(item, vocabulary) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_escaped(item, vocabulary) for item in value]
-    return vocabulary.escape(value, keep_markers=True) if isinstance(value, str) else value
 
 
 def _count_replies(messages: Sequence[object]) -> int:

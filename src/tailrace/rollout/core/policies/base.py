@@ -92,9 +92,8 @@ class Lightest:
             self.rebuild()
 
     def get(self) -> EngineState:
-        while (
-            True
-        ):  # an entry is never above its engine's load, so the top one is right once it is up to date
+        while True:
+            # An entry is never above its engine's load, so the top one is right once it is up to date.
             noted, index = self._heap[0]
             load = self._load(self._engines[index])
             if load <= noted:

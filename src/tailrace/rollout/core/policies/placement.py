@@ -59,9 +59,8 @@ class Placement:
         self._speeds = Speeds(engines, self._costs)
         self._capacity = [FILL * (engine.specs.max_tokens or math.inf) for engine in engines]
         self._largest = max(self._capacity, default=0.0)  # the capacity of the largest usable engine
-        self._risk, self._work, self._free, self._room = np.zeros(
-            (4, len(engines))
-        )  # free tokens; room in turns
+        # For each engine. `_free` is in tokens, and `_room` in turns.
+        self._risk, self._work, self._free, self._room = np.zeros((4, len(engines)))
         self._weight, self._slowness = np.ones((2, len(engines)))  # an engine's weight is exp(its work)
         self._prefill = 0.0  # of one token, in the same unit as work
 
