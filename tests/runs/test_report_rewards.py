@@ -14,6 +14,7 @@ from scripted import Scripted
 
 import tailrace as tr
 from tailrace.cli import main
+from tailrace.errors import FormatError
 from tailrace.runs import Run, RunReader
 from tailrace.runs.report import charts, groups, write_comparison, write_report
 from tailrace.runs.report.results import Results
@@ -283,3 +284,11 @@ def test_the_command_compares_and_leaves_each_runs_own_page(tmp_path, monkeypatc
     ]:
         status, said = report(*arguments)
         assert status == 2 and cause in said
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_shard_with_other_rows_than_the_journal_says_is_refused(tmp_path, rows):
+    folder(tmp_path, batch({0: [0.0, 1.0]}))
+    batch({0: [1.0] * rows}).save(tmp_path / "samples" / "000000.parquet")
+    with pytest.raises(FormatError, match=f"is damaged: .*000000.parquet has {rows} rows, not 2"):
+        write_report(tmp_path)

@@ -52,6 +52,8 @@ def cells_of(shard: "pa.Table", name: str) -> list[object]:
 
 def check_shard(folder: Path, entry: Entry) -> None:
     """Refuse a shard that is cut short, or has other rows than its entry says. Only its footer is read."""
+    if not entry.rows:
+        return
     import pyarrow as pa
     import pyarrow.parquet as pq
 

@@ -152,8 +152,7 @@ class Run:
         held = layout.read_settings(self.path) if (self._folder / layout.HEADER).exists() else None
         known = set()
         for entry, size in journal.read(self.path):
-            if entry.rows:
-                check_shard(self.path, entry)
+            check_shard(self.path, entry)
             self._advance(entry, size)
             known.add(layout.shard_name(entry.number))
         found = {path.name for path in layout.shards_folder(self._folder).glob("[!._]*.parquet")}

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from tailrace.runs.reader import RunReader
+from tailrace.runs.reader import RunReader, check_shard
 from tailrace.runs.report.charts import Curve, Floats, Ints, means
 from tailrace.runs.report.history import History
 from tailrace.runs.report.samples import Flags, Groups, SampleReader, Samples
@@ -28,6 +28,7 @@ class Results:
         self.run, self.history, reader = run, History(), SampleReader(run)
         parts = []
         for entry in run.entries():
+            check_shard(run.path, entry)
             parts.append(reader.read(entry.number, entry.rows))
             self.history.add(entry, groups=len(np.unique(parts[-1].group)))
         samples = Samples._make(map(np.concatenate, zip(*parts or [reader.read(0, 0)], strict=True)))
