@@ -18,6 +18,8 @@ import torch.distributed as dist
 
 import tailrace as tr
 
+pytestmark = pytest.mark.slow
+
 
 class Worker:
     def __init__(self, folder=None):
@@ -122,8 +124,6 @@ def test_a_worker_frees_its_process_group_before_python_exits(tmp_path, monkeypa
 
 SCRIPT = """
 import os, sys, time, tailrace as tr
-
-pytestmark = pytest.mark.slow
 
 class Sleeper:
     @tr.register

@@ -1,12 +1,14 @@
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 import os, signal, sys, time
 from pathlib import Path
 import tailrace as tr
-
-pytestmark = pytest.mark.slow
 
 class Worker:
     @tr.register(dispatch="first")
