@@ -105,6 +105,8 @@ def test_the_policies():
 
 
 def test_the_columns_and_metrics_are_those_of_real_rollouts():
+    pytest.importorskip("transformers", "5.15")  # which parses tool calls
+
     def score(group):
         return [1.0] * len(group)
 

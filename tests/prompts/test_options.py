@@ -200,6 +200,9 @@ def episode_of(row, agent, **options):
     ],
 )
 def test_an_episodes_first_turn_is_the_prompt_and_alone_has_the_prefill(row, options, system):
+    if "tools" in row:
+        pytest.importorskip("transformers", "5.15")  # which parses tool calls
+
     async def agent(episode, row):
         reply = await episode.chat(episode.messages)
         await episode.chat([*episode.messages, reply, {"role": "user", "content": "More"}])
