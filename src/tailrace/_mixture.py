@@ -6,6 +6,7 @@ from itertools import accumulate
 
 from tailrace._checks import instance_of, real_number, some
 from tailrace._dynamic import Row
+from tailrace._prompt_rows import beside
 from tailrace.errors import InputError
 
 Rows = Sequence[Row | Sequence[int]]  # `Prompts`, or a sequence of dicts or of token lists
@@ -62,12 +63,8 @@ class Mixture:
 
 def with_source(name: str, row: object) -> Row:
     """A row with its `source`. A data set's own column of that name becomes `prompt_source`."""
-    cells = dict(row) if isinstance(row, Mapping) else {"prompt_ids": row}
-    if "source" in cells:
-        aside = "prompt_source"
-        while aside in cells:
-            aside = f"prompt_{aside}"
-        cells[aside] = cells.pop("source")
+    cells = beside({"source": name}, dict(row) if isinstance(row, Mapping) else {"prompt_ids": row})
+    del cells["source"]  # so that it comes after the data set's columns
     return cells | {"source": name}
 
 

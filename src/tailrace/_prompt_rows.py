@@ -1,4 +1,4 @@
-"""What a rollout asks of `Prompts`. It is here because neither of their packages may import the other."""
+"""What `Prompts` and a rollout share. It is here because neither of their packages may import the other."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,3 +30,14 @@ class PromptRows(Protocol):
 
     def __tailrace_chat__(self, index: int) -> ChatPrompt | None:
         """A row's prompt for an episode, or None if it is token ids."""
+
+
+def beside(own: Row, others: Row) -> Row:
+    """tailrace's `own` columns, then a prompt's. If both have `reward`, the prompt's becomes `prompt_reward`."""
+    columns = dict(own)
+    for name, column in others.items():
+        if name in own:
+            while name in columns or name in others:
+                name = f"prompt_{name}"
+        columns[name] = column
+    return columns

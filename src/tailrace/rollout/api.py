@@ -227,6 +227,7 @@ class Rollout(Control):
                 formed=at.batches,
                 settled=at.settled,
                 counts=at.counts,
+                curriculum=curriculum is not None,
             )
             selection = None
             if curriculum is not None:

@@ -9,12 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from tailrace._prompt_rows import beside
 from tailrace.batch import Batch, Ragged
+from tailrace.batch.columns import Column
 from tailrace.errors import InputError
 from tailrace.rollout.chain import Chain, Completion, Tokenizer, seed_of
 from tailrace.rollout.core.records import Group, Turn
 from tailrace.rollout.engine import Sampling
-from tailrace.rollout.sources import Column, Source
+from tailrace.rollout.sources import Source
 from tailrace.rollout.state import Kind
 
 Columns = dict[str, Column]
@@ -137,17 +139,6 @@ class Assembler:
         return Batch(beside(columns | added, of_prompts), ids=ids, info=info)
 
 
-def beside(own: Columns, others: Columns) -> Columns:
-    """tailrace's `own` columns, then a prompt's. If both have `reward`, the prompt's becomes `prompt_reward`."""
-    columns = dict(own)
-    for name, column in others.items():
-        if name in own:
-            while name in columns or name in others:
-                name = f"prompt_{name}"
-        columns[name] = column
-    return columns
-
-
 def returned_columns(rows: Sequence[Mapping[str, object]]) -> Columns:
     """Cells by row, as columns: a tensor where every row has a number, and else None where a row has nothing."""
     columns: Columns = {}
@@ -189,11 +180,13 @@ def _merged(scores: Sequence[Batch]) -> Columns:
     columns: Columns = {}
     for name in dict.fromkeys(name for group in scores for name in group.columns):
         parts: list[Column] = [group[name] if name in group else [None] * len(group) for group in scores]
-        if all(isinstance(part, torch.Tensor) and part.shape[1:] == parts[0].shape[1:] for part in parts):
-            columns[name] = torch.cat(parts)  # which promotes dtypes
-        elif all(isinstance(part, Ragged) for part in parts):
-            dtype = reduce(torch.promote_types, (part.dtype for part in parts))
-            columns[name] = Ragged.concat(part.to(dtype) for part in parts)
+        tensors = [part for part in parts if isinstance(part, torch.Tensor)]
+        ragged = [part for part in parts if isinstance(part, Ragged)]
+        if len(tensors) == len(parts) and len({part.shape[1:] for part in tensors}) == 1:
+            columns[name] = torch.cat(tensors)  # which promotes dtypes
+        elif len(ragged) == len(parts):
+            dtype = reduce(torch.promote_types, (part.dtype for part in ragged))
+            columns[name] = Ragged.concat(part.to(dtype) for part in ragged)
         else:
             columns[name] = [
                 cell for part in parts for cell in (part if isinstance(part, list) else part.tolist())

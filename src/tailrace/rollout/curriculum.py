@@ -21,9 +21,10 @@ import torch
 
 from tailrace._checks import real_number, whole_number
 from tailrace._dynamic import Row
+from tailrace._prompt_rows import beside
 from tailrace.batch import Batch
 from tailrace.errors import FormatError, InputError, RolloutError
-from tailrace.rollout.assemble import Assembler, Samples, beside
+from tailrace.rollout.assemble import Assembler, Samples
 from tailrace.rollout.core.batching import Batching, Delivery
 from tailrace.rollout.core.records import Prompt
 from tailrace.rollout.order import Order
@@ -128,7 +129,6 @@ class Selection:
     ) -> None:
         self._curriculum, self._order, self._read, self._assembler = curriculum, order, read, assembler
         self._batching, self._filters = batching, filters
-        batching.chosen, batching.total = batching.settled, None
         if saved is not None and saved.curriculum is not None:
             curriculum.load_state_dict(saved.curriculum)
         saved = saved or Selected(

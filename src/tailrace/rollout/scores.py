@@ -179,9 +179,9 @@ class Scoring:
         if self._score is not None and any("reward" not in one.cells for one in returned):
             last_rows = {episode: row for row, episode in enumerate(episodes)}
             scored = yield from self._scored_episodes(self._score, rows, episodes, last_rows)
-            if isinstance(scored.get("reward"), torch.Tensor):
-                by_row = scored.pop("reward").tolist()
-                rewards = [by_row[last_rows[episode]] for episode in episodes]
+            if isinstance(by_row := scored.get("reward"), torch.Tensor):
+                rewards = by_row[[last_rows[episode] for episode in episodes]].tolist()
+                del scored["reward"]
         cells = [
             one.cells if reward is None or "reward" in one.cells else {**one.cells, "reward": float(reward)}
             for one, reward in zip(returned, rewards, strict=True)

@@ -16,11 +16,10 @@ from tailrace._checks import describe
 from tailrace._dynamic import Cell, Row
 from tailrace._prompt_rows import ChatPrompt, PromptRows
 from tailrace.batch import Batch, Ragged
+from tailrace.batch.columns import Column
 from tailrace.errors import InputError, RolloutError
 from tailrace.rollout.chain import Tokenizer, checked_tokens
 from tailrace.rollout.core.records import Prompt
-
-Column = Any  # a tensor, a `Ragged` or a list of cells
 
 _TEXT_COLUMNS = ("messages", "prompt", "question")
 _ATOMS = (str, int, float, bytes, type(None))

@@ -32,9 +32,8 @@ class Updates:
         self._paused_at = 0.0
         self._synced: dict[Member, int] = {}  # in a `paused` block: the running engines, and their `losses`
         self._sleepers: list[Member] = []
-        self._releases: asyncio.Future[list[BaseException | None]] | None = (
-            None  # each engine's error, if any
-        )
+        # While the engines fall asleep: the error of each, if any.
+        self._releases: asyncio.Future[list[BaseException | None]] | None = None
         self._deferred: list[WeightSource] | None = None  # the updates since the engines fell asleep
 
     async def update(self, content: Path | Weights) -> None:

@@ -18,11 +18,12 @@ import pyarrow.parquet as pq
 import torch
 
 from tailrace._dynamic import Row
+from tailrace._prompt_rows import beside
 from tailrace.batch import Batch, Ragged, cells
 from tailrace.batch.batch import need_batch
 from tailrace.batch.columns import same
 from tailrace.errors import InputError
-from tailrace.rollout.assemble import DECODED, beside
+from tailrace.rollout.assemble import DECODED
 from tailrace.rollout.chain import Tokenizer
 from tailrace.runs import layout
 from tailrace.runs.reader import read_table

@@ -4,7 +4,6 @@ The kernel signals only a direct child when its parent dies, and a server has ch
 The driver sends one line, a `Command`. The server's output goes back over the same socket.
 """
 
-import ctypes
 import os
 import shutil
 import signal
@@ -14,14 +13,13 @@ import sys
 import time
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import msgspec
 
+from tailrace import _process_tree as tree
 from tailrace._child import die_with
 
 GRACE_SECONDS = 3  # between SIGTERM and SIGKILL, for a server to remove its files
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 class Command(msgspec.Struct):
@@ -34,8 +32,7 @@ def main(driver: socket.socket) -> None:
     command = msgspec.json.decode(driver.makefile("rb").readline(), type=Command)
     stops: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stops.append(number))
-    if sys.platform == "linux":  # a process that left the server's group becomes a child of this one
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    tree.adopt_orphans()
     try:
         server = subprocess.Popen(
             command.arguments,
@@ -47,35 +44,12 @@ def main(driver: socket.socket) -> None:
         )
         while not stops and server.poll() is None:
             time.sleep(0.05)
-        with suppress(OSError):
-            os.killpg(server.pid, signal.SIGTERM)
+        tree.kill(-server.pid, signal.SIGTERM)
         with suppress(subprocess.TimeoutExpired):
             server.wait(GRACE_SECONDS)
-        with suppress(OSError):
-            os.killpg(server.pid, signal.SIGKILL)
+        tree.kill(-server.pid)
         status = server.wait()
-        _end_children()
+        tree.end_descendants()
     finally:
         shutil.rmtree(command.scratch, ignore_errors=True)
-    if status < 0:  # end as the server did, so that the driver can tell how
-        with suppress(OSError):
-            signal.signal(-status, signal.SIG_DFL)
-        os.kill(os.getpid(), -status)
-    sys.exit(status)
-
-
-def _end_children() -> None:
-    """Each one that dies hands its own children to this process, until none is left."""
-    while children := _children():
-        for pid in children:
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
-
-
-def _children() -> list[int]:
-    found = []
-    for path in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError, IndexError):
-            if int((path / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.append(int(path.name))
-    return found
+    tree.exit_as(status)

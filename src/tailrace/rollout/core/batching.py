@@ -55,11 +55,14 @@ class Batching(Call):
     settled: int = 0  # groups that have been delivered, filtered or failed
     counts: Mapping[str, int] = field(default_factory=dict)
 
-    chosen: float = math.inf  # only this many groups may be issued: those that a curriculum has chosen so far
+    curriculum: bool = False  # it issues only the groups that a curriculum has chosen
     ended: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
         self.asked, self.endless = self.formed - 1, self.total is None
+        self.chosen = math.inf  # how many groups may be issued in all
+        if self.curriculum:  # which also decides where the stream ends
+            self.chosen, self.total = self.settled, None
         self.groups: deque[Group] = deque()  # issued and not settled, from number `settled` on
         self._verdicts: Counter[Verdict | None] = Counter()  # of `groups`; None counts those that have none
         self._forming: list[Group] = []  # the settled groups of the next batch

@@ -1,9 +1,7 @@
 """The driver's side of one scoring process. No method waits."""
 
-import contextlib
 import ctypes
 import math
-import os
 import signal
 import socket
 import tempfile
@@ -11,6 +9,7 @@ import tempfile
 import msgspec
 
 from tailrace._child import Child
+from tailrace._process_tree import kill
 from tailrace.rollout.scorer.groups import Sample, Settings
 from tailrace.rollout.scorer.protocol import NO_SAMPLE, Answer, Frames, Load, Reply, Request, Status, framed
 
@@ -90,8 +89,7 @@ class Process:
     def close(self) -> None:
         self.socket.close()
         if self.status.pid and not self.status.cleaned_up:
-            with contextlib.suppress(OSError):
-                os.killpg(self.status.pid, signal.SIGKILL)
+            kill(-self.status.pid)
 
     def why_not_loaded(self) -> str:
         if self.load_error:

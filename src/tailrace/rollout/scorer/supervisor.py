@@ -6,24 +6,22 @@ worker's orphans, so a daemon with a session of its own stays below it. It exits
 
 import codecs
 import contextlib
-import ctypes
 import faulthandler
 import os
 import queue
 import resource
 import signal
 import socket
-import sys
 import threading
 import time
 import traceback
 from typing import NoReturn
 
+from tailrace import _process_tree as tree
 from tailrace._child import die_with, printable
-from tailrace.rollout.scorer import tree, worker
+from tailrace.rollout.scorer import worker
 from tailrace.rollout.scorer.protocol import Status
 
-_PR_SET_CHILD_SUBREAPER = 36
 _POLL_SECONDS = 0.02
 _SCAN_SECONDS = 0.5
 _MOST_DESCENDANTS = 128
@@ -36,8 +34,7 @@ def main(driver: socket.socket) -> NoReturn:
     page, stderr = socket.recv_fds(driver, 1, 2)[1]
     status = Status.of(page)
     os.close(page)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    tree.adopt_orphans()
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTERM])  # block SIGTERM until it has a handler
@@ -60,21 +57,18 @@ def main(driver: socket.socket) -> NoReturn:
             os._exit(1)
     status.pid = pid
     os.close(writing)
-    signal.signal(signal.SIGTERM, lambda *_: _kill(pid))
+    signal.signal(signal.SIGTERM, lambda *_: tree.kill(pid))
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     output = _Output(reading, stderr)
     try:
         code = _watch(pid, status)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        _end_all(pid)
+        tree.kill(-pid)
+        tree.end_descendants()
         status.cleaned_up = True
     os.write(1, output.tail())
-    if code < 0:  # end by the worker's signal, which the driver then reports
-        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
-            signal.signal(-code, signal.SIG_DFL)
-        os.kill(supervisor, -code)
-    os._exit(code)
+    tree.exit_as(code)
 
 
 def _watch(pid: int, status: Status) -> int:
@@ -95,23 +89,7 @@ def _watch(pid: int, status: Status) -> int:
         # The limit is for each process: forks share pages, which a sum would count many times.
         if max(map(tree.resident_bytes, watched), default=0) > status.base_memory + status.max_memory:
             status.out_of_memory = True
-            _kill(pid)
-
-
-def _kill(pid: int) -> None:
-    with contextlib.suppress(OSError):
-        os.kill(pid, signal.SIGKILL)
-
-
-def _end_all(group: int) -> None:
-    with contextlib.suppress(OSError):
-        os.killpg(group, signal.SIGKILL)
-    with contextlib.suppress(ChildProcessError):  # none is left
-        while True:
-            if not os.waitpid(-1, os.WNOHANG)[0]:
-                for pid in tree.descendants(os.getpid(), tree.children()):
-                    _kill(pid)
-                time.sleep(0.002)
+            tree.kill(pid)
 
 
 class _Output:

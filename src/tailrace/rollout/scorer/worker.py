@@ -14,8 +14,9 @@ from pathlib import Path
 
 import msgspec
 
+from tailrace import _process_tree as tree
 from tailrace._dynamic import Row
-from tailrace.rollout.scorer import protocol, results, tree
+from tailrace.rollout.scorer import protocol, results
 from tailrace.rollout.scorer.protocol import Answer, Frames, Reply, Request, Score, Status
 
 HEARTBEAT_SECONDS = 0.25
