@@ -136,7 +136,11 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(BENCH_WITH_PEERS) $(BENCH)
+# It goes on past a miss, and ends by naming every missed target and every benchmark that failed.
+bench:
+	@mkdir -p runs
+	PYTHONUNBUFFERED=1 $(MAKE) --keep-going $(BENCH_WITH_PEERS) $(BENCH) 2>&1 | tee runs/bench.log
+	@! grep -E '^(Missed in |make.*: \*\*\* )' runs/bench.log
 
 # TRACE and TRACES name files of real response lengths. Without them, they are synthetic.
 bench-collectives: ARGUMENTS = $(TRACE)

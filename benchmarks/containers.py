@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import workloads
 from plans import row, table
+from targets import exit_with
 from tensordict import TensorDict
 from verl import DataProto
 from verl.utils import tensordict_utils
@@ -229,10 +230,8 @@ def main():
     torch.set_num_threads(1)
     gc.freeze()  # or each full collection would walk all that verl imports
     parts = {part.__name__: part for part in (speed, memory, growth)}
-    missed = [target for name in sys.argv[1:] or parts for target, met in parts[name]() if not met]
-    print("\nMissed: " + "; ".join(missed) if missed else "\nEvery target is met.")
-    return bool(missed)
+    exit_with(result for name in sys.argv[1:] or parts for result in parts[name]())
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

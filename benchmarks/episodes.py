@@ -6,11 +6,11 @@ python benchmarks/episodes.py
 import asyncio
 import gc
 import statistics
-import sys
 import time
 
 import aiohttp
 import transformers
+from targets import exit_with
 
 import tailrace as tr
 from tailrace.engines import Engine, Result
@@ -114,7 +114,8 @@ def main():
     print(
         f"A turn in messages takes {early * 1e6:.0f} us at turn 10, and {late / early:.1f}x that at turn 100"
     )
-    sys.exit(late > 5 * early or any(figure < target for _, figure, target in figures))
+    results = [(f"{target:,} {what}", figure >= target) for what, figure, target in figures]
+    exit_with([*results, ("turn 100 within 5x the time of turn 10", late <= 5 * early)])
 
 
 if __name__ == "__main__":

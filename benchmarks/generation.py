@@ -21,6 +21,7 @@ import time
 from pathlib import Path
 
 import transformers
+from targets import exit_with
 
 import tailrace as tr
 from tailrace.engines import VLLM, Local, Request
@@ -73,9 +74,8 @@ async def speeds(engines, prompts):
     for engine in engines.values():
         with awake(engine):
             await engine.start()
-    await run(
-        engines["Local"], prompts[:TAILS], range(2, 8)
-    )  # the others make no use of siblings that have ended
+    # Only `Local` drafts from siblings that have ended, so only it needs to have sampled them.
+    await run(engines["Local"], prompts[:TAILS], range(2, 8))
     await each("warm-up", [prompts[-1]], range(2), 24)
     for prompt in prompts[:TAILS]:
         await each("tail", [prompt], range(2))
@@ -219,17 +219,18 @@ def main():
         ours, plain = found.pop("Local"), found.pop("Local, no drafts", None)
         for index, (load, least) in enumerate([("full batch", 0.97), ("tail", 1.2)]):
             if plain:
-                ratios.append((f"drafts, {load}", ours[index] / plain[index], least))
+                ratios.append((f"with drafts, {load}", ours[index] / plain[index], least))
             if best := max((speed[index] for speed in found.values()), default=0):
                 ratios.append((f"against vLLM's best in {dtype}, {load}", ours[index] / best, 1.2))
     if "step" in options.only:
-        ratios.append((f"a step against {options.baseline}", step_ratio(options), 1.25))
-    missed = [what for what, ratio, target in ratios if ratio < target]
-    if "turn" in options.only and asyncio.run(second_turn(prompts[0], prompts[1][-30:])) > 16:
-        missed.append("a second turn within a page of its new tokens")
+        ratios.append((f"against {options.baseline}, a whole step", step_ratio(options), 1.25))
+    results = [(f"{target}x {what}", ratio >= target) for what, ratio, target in ratios]
+    if "turn" in options.only:
+        extra = asyncio.run(second_turn(prompts[0], prompts[1][-30:]))
+        results.append(("a second turn within a page of its new tokens", extra <= 16))
     for what, ratio, target in ratios:
         print(f"{what:<48} {ratio:.2f}x (target {target})")
-    sys.exit(f"missed: {'; '.join(missed)}" if missed else 0)
+    exit_with(results)
 
 
 if __name__ == "__main__":

@@ -4,12 +4,12 @@ Runs in the peers' environment, prints Markdown tables, and exits 1 if a target 
 """
 
 import heapq
-import sys
 import time
 from functools import partial
 
 import numpy as np
 import torch
+from targets import exit_with
 from tensordict import TensorDict
 from verl.utils.seqlen_balancing import get_seqlen_balanced_partitions, rearrange_micro_batches
 
@@ -200,10 +200,8 @@ def scaling():
 
 def main():
     parts = (partitions, many_partitions, steps, against_verl, speed, scaling)
-    missed = {target for part in parts for target, met in part() if not met}
-    print("\nMissed: " + "; ".join(sorted(missed)) if missed else "\nEvery target is met.")
-    return bool(missed)
+    exit_with(result for part in parts for result in part())
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

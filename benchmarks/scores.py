@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from targets import exit_with
 
 import tailrace as tr
 from tailrace.engines import Engine, Result
@@ -104,8 +105,8 @@ def main():
     trivial()
     if len(sys.argv) < 2:
         print("Name GSM8K's test.jsonl to run math-verify too.")
-    elif not with_faults(sys.argv[1]):
-        sys.exit(1)
+    else:
+        exit_with([("every sample has its reward, and no process is left", with_faults(sys.argv[1]))])
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from targets import exit_with
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tailrace as tr
@@ -92,14 +93,14 @@ def step(way, model, batch, max_tokens):
 
 
 def speed(model, groups, max_tokens, repeats):
-    """Returns whether the targets are met."""
+    """Returns each target, and whether it is met."""
     for way in WAYS.values():
         step(way, model, rollout(model, 1, (4, 4), (2, 4))[:2], max_tokens)
     print(
         f"\nSeconds for {groups} groups of {SIBLINGS}, with responses of 50 to 150 tokens and max_tokens={max_tokens}:"
     )
     print(f"{'prompts':<11}", *(f"{name:>14}" for name in WAYS), " over the best of two  over packed_inputs")
-    met = True
+    results = []
     for prompts, targets in [((300, 700), (1.7, 6)), ((20, 40), (1, 0))]:
         batch = rollout(model, groups, prompts, (50, 150))
         rounds = [[step(way, model, batch, max_tokens) for way in WAYS.values()] for _ in range(repeats)]
@@ -116,8 +117,9 @@ def speed(model, groups, max_tokens, repeats):
             f"{gains[0]:>20.2f}x {gains[1]:>18.2f}x",
             flush=True,
         )
-        met &= all(gain >= target for gain, target in zip(gains, targets, strict=True))
-    return met
+        for gain, target, peer in zip(gains, targets, ["the best of two", "packed_inputs"], strict=True):
+            results.append((f"{target}x {peer} with prompts of {prompts} tokens", gain >= target))
+    return results
 
 
 class Peak(TorchDispatchMode):
@@ -162,10 +164,9 @@ def main():
     sizes = {"num_hidden_layers": options.layers, "vocab_size": vocabulary * options.layers // layers}
     print(f"{options.shape} in float32, with {sizes}")
     model = shapes.model(options.shape, "cpu", torch.float32, **sizes)
-    met = speed(model, options.groups, options.max_tokens, options.repeats)
+    results = speed(model, options.groups, options.max_tokens, options.repeats)
     memory(vocabulary, "cpu", torch.float32)
-    if not met:
-        sys.exit("a target is missed: 1.7x and 6x with long prompts, and 1x with short ones")
+    exit_with(results)
 
 
 if __name__ == "__main__":

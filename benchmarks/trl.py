@@ -1,6 +1,6 @@
 """Seconds for a step of TRL's GRPOTrainer: with its own generation, and with a Rollout at staleness 0 and 1.
 
-    python benchmarks/trl.py [--steps 6] [--tokens 64]
+    python benchmarks/trl.py [--steps 3] [--tokens 32]
 
 A step is 2 prompts x 4 samples, generation and the update of the engine's weights included. The first is not timed.
 """
@@ -69,8 +69,8 @@ def measure(label, func, arguments, threads):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=6)
-    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--tokens", type=int, default=32)
     arguments = parser.parse_args()
     print("| Generation | Seconds a step | Response tokens a step |")
     measure("TRL's own", None, arguments, CORES)

@@ -20,6 +20,7 @@ from pathlib import Path
 
 import peft
 import transformers
+from targets import exit_with
 
 import tailrace as tr
 
@@ -69,9 +70,8 @@ def measure(engines, model, adapted, args):
                 target.copy_(parameter.data)
             seconds["overwrite"].append(time.perf_counter() - began)
             del copies, target
-    seconds["copy"] = [
-        min(seconds["copy"])
-    ] * 2  # what fresh pages cost varies, and the least is the strictest
+    # What fresh pages cost varies, and the quickest copy is the strictest to compare with.
+    seconds["copy"] = [min(seconds["copy"])] * 2
     return ({name: statistics.median(values[1:]) for name, values in one.items()} for one in (seconds, idle))
 
 
@@ -109,9 +109,6 @@ def main():
         "a snapshot is within 4 times one copy": seconds["snapshot"] <= 4 * seconds["copy"],
         "an adapter is 10 times faster than a folder": 10 * seconds["adapter"] <= seconds["folder"],
     }
-    for target, met in targets.items():
-        print("met:   " if met else "MISSED:", target)
-
     for kind, python, flags in (
         (tr.engines.VLLM, args.vllm, args.vllm_args),
         (tr.engines.SGLang, args.sglang, args.sglang_args),
@@ -121,8 +118,8 @@ def main():
                 server = kind.launch(args.model, python=python, args=shlex.split(flags))
                 lora = adapted if "--enable-lora" in flags else None
                 show(f"One {kind.__name__} server", *measure([server], model, lora, args))
-    return not all(targets.values())
+    exit_with(targets.items())
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
