@@ -247,7 +247,7 @@ def from_buffers(header, buffers):
 @pytest.mark.parametrize("form", ["buffers", "json"])
 def test_fuzzed_descriptions(form):
     buffers = []
-    header = formats._describe(parts_of(stored_batch()), buffers)
+    header = formats.to_json(parts_of(stored_batch()), buffers)
     text = header if form == "buffers" else stored_batch().to_json()
     odd = [
         -1,

@@ -171,9 +171,7 @@ class Batch:
     @staticmethod
     def concat(parts: Iterable["Batch"]) -> "Batch":
         """The rows of all parts. Those that have rows must have the same columns, and ids of their own."""
-        parts = list(parts)
-        for part in parts:
-            need_batch("each part of a concat", part)
+        parts = [need_batch("each part of a concat", part) for part in parts]
         info = columns.merged_info(part.info for part in parts)
         parts = [part for part in parts if len(part)] or parts[:1] or [Batch()]
         for part in parts:
@@ -198,10 +196,10 @@ class Batch:
     def cut(self, plan: Plan, rank: int) -> list["Batch"]: ...
     def cut(self, plan: Plan, rank: int | None = None) -> list[list["Batch"]] | list["Batch"]:
         """The plan's micro-batches, as `[rank][step]`, or the steps of one rank. They share one copy."""
-        steps = plans.steps(plan, rank)
+        rows, sizes = plans.rows(plan, rank)
         if len(plan.order) != len(self):
             raise InputError(f"the plan is for {len(plan.order)} rows, but the batch has {len(self)}")
-        rows, edges = plans.rows(steps), offsets_of(np.array([len(step) for step in steps]))
+        edges = offsets_of(sizes)
         pieces = {name: columns.cut(column, rows, edges) for name, column in self.items()}
         parts = self._from_pieces(pieces, split_at(take_rows(self._ids.packed, rows), edges))
         by_rank = [parts[start : start + plan.steps] for start in range(0, len(parts), plan.steps)]

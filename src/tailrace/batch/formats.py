@@ -80,10 +80,6 @@ def check_rows(parts: Parts) -> Parts:
     return parts._replace(columns=share_offsets(parts.columns))
 
 
-def to_json(parts: Parts) -> bytes:
-    return _describe(parts, None)
-
-
 def from_json(text: str | bytes, what: str = "this JSON as a batch") -> Parts:
     with reading(what):
         return _build(text, [])
@@ -92,7 +88,7 @@ def from_json(text: str | bytes, what: str = "this JSON as a batch") -> Parts:
 def to_pieces(parts: Parts) -> list[bytes | memoryview]:
     """The bytes format, in pieces to be joined or written."""
     buffers: list[Bytes] = []
-    header = _describe(parts, buffers)
+    header = to_json(parts, buffers)
     body: list[bytes | memoryview] = [struct.pack(f"<{len(buffers)}Q", *map(len, buffers)), header]
     end = _PREFIX.size + sum(map(len, body))
     for buffer in buffers:
@@ -142,8 +138,8 @@ def _checksum(pieces: Sequence[bytes | memoryview]) -> int:
     return checksum
 
 
-def _describe(parts: Parts, buffers: list[Bytes] | None) -> bytes:
-    """The description as JSON. Data is appended to `buffers`, or goes inline where that is None."""
+def to_json(parts: Parts, buffers: list[Bytes] | None = None) -> bytes:
+    """The JSON format. Given `buffers`, the header of the bytes format: the data is then appended to them."""
     writer = Writer(buffers)
     columns: dict[str, _Tensor | _Ragged | _Cells] = {}
     owners: dict[int, str] = {}  # the first column with each array of offsets

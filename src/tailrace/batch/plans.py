@@ -12,18 +12,15 @@ from tailrace.batch.indices import Ints
 from tailrace.errors import InputError
 
 
-def steps(plan: Plan, rank: int | None) -> list[Ints]:
-    """The rows of each step: of one rank, or of all, rank by rank."""
-    return [step for number in _ranks(plan, rank) for step in plan.indices[number]]
-
-
-def rows(steps: list[Ints]) -> Ints:
-    return np.concatenate([np.empty(0, np.int64), *steps])
+def rows(plan: Plan, rank: int | None) -> tuple[Ints, Ints]:
+    """The rows of one rank's steps, or of all, rank by rank, and how many each step has."""
+    steps = [step for number in _ranks(plan, rank) for step in plan.indices[number]]
+    return np.concatenate(steps, dtype=np.int64), np.array([len(step) for step in steps])
 
 
 def restoring_order(plan: Plan, rank: int | None) -> Ints:
     """The `argsort` of the steps' rows, in linear time: steps [4, 7] and [2] give [2, 0, 1]."""
-    planned = rows(steps(plan, rank))
+    planned, _ = rows(plan, rank)
     places = np.full(len(plan.order), -1, np.int64)
     places[planned] = np.arange(len(planned))
     return places[places >= 0]

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import overload
+from typing import TypeVar, cast
 
 from tailrace._checks import describe, instance_of
 from tailrace._ranks import Group, Ranks
@@ -15,39 +15,20 @@ from tailrace.collectives.batches import scatter_batch
 from tailrace.collectives.layout import lengths_of
 from tailrace.errors import DeadlineError, InputError, RolloutError
 
+_Item = TypeVar("_Item", Batch, Iterator[Batch])  # a batch, or a step of `in_parts`
 # What the other ranks raise: the same class where a loop may want to catch it on all, and else RolloutError.
 _ERRORS: dict[str, type[Exception]] = {"deadline": DeadlineError, "input": InputError, "other": RolloutError}
 
 
-@overload
-def scatter_stream(  # type: ignore[overload-overlap]  # None fits both
-    stream: Iterable[Batch] | None,
-    group: Group = None,
-    *,
-    by: str | Sequence[str],
-    src: int = 0,
-    together: str | None = None,
-    cost: Cost | None = None,
-) -> Iterator[Batch]: ...
-@overload
 def scatter_stream(
-    stream: Iterable[Iterator[Batch]] | None,
+    stream: Iterable[_Item] | None,
     group: Group = None,
     *,
     by: str | Sequence[str],
     src: int = 0,
     together: str | None = None,
     cost: Cost | None = None,
-) -> Iterator[Iterator[Batch]]: ...
-def scatter_stream(
-    stream: Iterable[object] | None,
-    group: Group = None,
-    *,
-    by: str | Sequence[str],
-    src: int = 0,
-    together: str | None = None,
-    cost: Cost | None = None,
-) -> Iterator[object]:
+) -> Iterator[_Item]:
     """This rank's balanced share of each batch that the group's rank `src` iterates over. The others give None.
 
     The stream's end and its errors reach every rank, and after an error all may ask again. Given the steps of
@@ -86,7 +67,7 @@ def scatter_stream(
             steps[0] for steps in batch.cut(planner(lengths_of(batch, names), ranks=ranks.size, cost=cost))
         ]
 
-    return _Shares(source, ranks, int(src), divide)
+    return cast(Iterator[_Item], _Shares(source, ranks, int(src), divide))
 
 
 class _Shares(Iterator[object]):

@@ -227,11 +227,9 @@ class Ledger(Generic[P]):
 
     def _found(self, table: Table, ids: list[str], names: list[str], places: Ints) -> tuple[m.Found, list[P]]:
         numbers = sorted(set(places[..., CHUNK].ravel().tolist()) - {0})
-        found = m.Found(table.name, ids, self._kinds(table, names), places[..., :LENGTH].tobytes(), numbers)
+        kinds = {name: table.kinds.get(name) or self._last_kinds.get(name, _CELLS) for name in names}
+        found = m.Found(table.name, ids, kinds, places[..., :LENGTH].tobytes(), numbers)
         return found, [self.chunks[number].payload for number in numbers]
-
-    def _kinds(self, table: Table, columns: list[str]) -> dict[str, m.Kind]:
-        return {name: table.kinds.get(name) or self._last_kinds.get(name, _CELLS) for name in columns}
 
     def _free(self, partition: Partition, slots: list[int]) -> None:
         if slots:
@@ -268,8 +266,7 @@ class Ledger(Generic[P]):
             if not slots or not (full or last):
                 return m.Waiting(_wanted(claim, task))
             lengths = table.read(slots, columns)[..., LENGTH].tobytes()
-            granted = m.Granted(table.named(slots), self._kinds(table, columns), lengths)
-            lease = task.hold(slots, granted, readers)
+            lease = task.hold(slots, m.Granted(table.named(slots), columns, lengths), readers)
         lease.joined.add(claim.rank)
         self.claims[owner] = partition, task, lease
         return lease.granted

@@ -12,6 +12,7 @@ import socket
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -139,25 +140,16 @@ def _payload(pieces: Pieces) -> wire.Payload:
     return file
 
 
-class _Mapping:
-    """Mapped memory, as numpy takes it. Python's own mmap would hold a descriptor while a batch lives."""
-
-    def __init__(self, address: int, size: int) -> None:
-        self.__array_interface__ = {
-            "data": (address, False),
-            "shape": (size,),
-            "typestr": "|u1",
-            "version": 3,
-        }
-        weakref.finalize(self, _LIBC.munmap, address, size).atexit = False
-
-
 def _mapped(file: wire.File) -> memoryview:
+    """The file, mapped until its last view goes. Python's own mmap would hold a descriptor as long."""
     size = os.fstat(file.descriptor).st_size
     address = _LIBC.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, file.descriptor, 0)
     if address == -1:
         raise StoreError(f"cannot map {size:,} bytes of the store: {os.strerror(ctypes.get_errno())}")
-    return np.asarray(_Mapping(address, size)).data
+    interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
+    array = np.asarray(SimpleNamespace(__array_interface__=interface))
+    weakref.finalize(array, _LIBC.munmap, address, size).atexit = False
+    return array.data
 
 
 def _close_all(connections: list[socket.socket]) -> None:

@@ -1,6 +1,7 @@
 """What clients and the ledger say to each other, as MessagePack. Payloads travel beside it, unread."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -166,7 +167,7 @@ class Found(Message):
 
 class Granted(Message):
     ids: list[str]
-    columns: dict[str, Kind]
+    columns: list[str]
     lengths: bytes  # rows x columns
 
 
@@ -185,8 +186,6 @@ Answer = tuple[Reply, Sequence[P]]
 
 ERRORS = {error.__name__: error for error in (ExhaustedError, FormatError, InputError, StoreError)}
 _M = TypeVar("_M")
-_REQUESTS: "msgspec.msgpack.Decoder[Request]" = msgspec.msgpack.Decoder(Request)
-_REPLIES: "msgspec.msgpack.Decoder[Reply]" = msgspec.msgpack.Decoder(Reply)
 
 
 def encode(message: Message) -> bytes:
@@ -196,19 +195,15 @@ def encode(message: Message) -> bytes:
         raise InputError(f"the store takes only valid Unicode and 64-bit numbers: {error}") from None
 
 
-def request(data: bytes | memoryview) -> Request:
-    return _decode(_REQUESTS, data)
-
-
-def reply(data: bytes | memoryview) -> Reply:
-    return _decode(_REPLIES, data)
-
-
 def _decode(decoder: "msgspec.msgpack.Decoder[_M]", data: bytes | memoryview) -> _M:
     try:
         return decoder.decode(data)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise FormatError(f"a message is malformed: {error}") from None
+
+
+request: partial[Request] = partial(_decode, msgspec.msgpack.Decoder(Request))
+reply: partial[Reply] = partial(_decode, msgspec.msgpack.Decoder(Reply))
 
 
 def refusal(error: TailraceError) -> Refused:

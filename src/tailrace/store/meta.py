@@ -107,10 +107,10 @@ class BatchMeta:
     @overload
     def cut(self, plan: Plan, rank: int) -> list["BatchMeta"]: ...
     def cut(self, plan: Plan, rank: int | None = None) -> list[list["BatchMeta"]] | list["BatchMeta"]:
-        steps = plans.steps(plan, rank)
+        rows, sizes = plans.rows(plan, rank)
         if len(plan.order) != len(self):
             raise InputError(f"the plan is for {len(plan.order)} rows, but there are {len(self)}")
-        parts = self.take(plans.rows(steps)).split([len(step) for step in steps])
+        parts = self.take(rows).split(sizes)
         remaining = iter(parts)
         return parts if rank is not None else [list(islice(remaining, len(own))) for own in plan.indices]
 
