@@ -1,5 +1,6 @@
 """The local store's processes, memory and socket."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -142,6 +143,20 @@ def test_a_put_without_shared_memory_says_so(store, fork):
 
     (process := fork(put)).join()
     assert process.exitcode == 0 and store.stats()["rows"] == 1
+
+
+def test_a_large_payload_is_mapped_for_as_long_as_a_view_of_it_lives(store):
+    def mapped():
+        gc.collect()
+        return Path("/proc/self/maps").read_text().count("memfd:tailrace")
+
+    batch, before = rows(2, length=300_000), mapped()
+    meta = store.put(batch)
+    view = store.get(meta)["tokens"].values[-5:]
+    store.drop(meta)
+    assert mapped() == before + 1 and view.equal(batch["tokens"].values[-5:])
+    del view
+    assert mapped() == before
 
 
 def test_a_thousand_steps_leave_nothing(store):

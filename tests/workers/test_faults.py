@@ -77,6 +77,18 @@ def test_a_rank_raises_while_another_waits_for_it_in_a_collective(backend):
     assert_gone(pids)
 
 
+def test_a_reply_that_the_driver_has_no_memory_for_ends_the_call(monkeypatch):
+    def fail(_):
+        raise MemoryError
+
+    with tr.WorkerGroup(Worker, timeout=60) as group:
+        pids = group.pid()
+        monkeypatch.setattr("multiprocessing.connection.Connection.recv_bytes", fail)
+        with pytest.raises(tr.WorkerError, match="rank 0 was lost: the driver has no memory"):
+            group.pid()
+        assert_gone(pids)
+
+
 def test_a_constructor_raises(tmp_path):
     with pytest.raises(tr.WorkerError, match=r"(?s)the start of Worker failed on rank 1.*ZeroDivisionError"):
         tr.WorkerGroup(Worker, 2, args=[tmp_path])

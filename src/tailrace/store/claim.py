@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import os
 import threading
-from concurrent.futures import Future
 from types import TracebackType
 from typing import cast
 
+from tailrace._threads import in_thread
 from tailrace.batch.ids import Ids
 from tailrace.errors import InputError, StoreError
 from tailrace.store import messages as m
@@ -57,20 +57,12 @@ class Claim:
 
     async def __aenter__(self) -> BatchMeta:
         # A thread of its own: waiting claims must not fill the pool that the puts they wait for need.
-        entered: Future[BatchMeta] = Future()
-
-        def enter() -> None:
-            try:
-                entered.set_result(self.__enter__())
-            except BaseException as error:
-                entered.set_exception(error)
+        entered = in_thread(self.__enter__, "tailrace claim")
 
         def undo(_: object) -> None:
             if entered.exception() is None:
                 self.__exit__(None, asyncio.CancelledError(), None)
 
-        entered.set_running_or_notify_cancel()
-        threading.Thread(target=enter, name="tailrace claim", daemon=True).start()
         try:
             return await asyncio.wrap_future(entered)
         except asyncio.CancelledError:

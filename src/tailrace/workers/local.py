@@ -4,13 +4,13 @@ import contextlib
 import os
 import socket
 import sys
-import threading
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
 
 import torch
 
 from tailrace._child import Child
+from tailrace._threads import in_thread
 from tailrace.workers.host import Host
 
 _EXIT_SECONDS = 5
@@ -30,9 +30,7 @@ class Ranks:
         socket.send_fds(child.socket, [b"."], [1, 2])  # stdout and stderr, so that it prints where we do
 
     def ask(self, rank: int, message: bytes) -> Future[bytes]:
-        reply: Future[bytes] = Future()
-        threading.Thread(target=_exchange, args=(self._children[rank], message, reply), daemon=True).start()
-        return reply
+        return in_thread(lambda: _exchange(self._children[rank], message), __name__)
 
     def stop(self, idle: bool) -> None:
         """Idle ranks get a few seconds to exit by themselves. Busy ones are killed at once."""
@@ -51,13 +49,15 @@ class Ranks:
             child.socket.close()
 
 
-def _exchange(child: Child, message: bytes, reply: Future[bytes]) -> None:
+def _exchange(child: Child, message: bytes) -> bytes:
     try:
         with _connection(child.socket) as connection:
             connection.send_bytes(message)
-            reply.set_result(connection.recv_bytes())
+            return connection.recv_bytes()
     except (EOFError, OSError):
-        reply.set_exception(ConnectionError(child.ended.result()))
+        raise ConnectionError(child.ended.result()) from None
+    except MemoryError:  # the rest of the reply is unread, so the socket is of no more use
+        raise ConnectionError("was lost: the driver has no memory for its reply") from None
 
 
 def _connection(end: socket.socket) -> "Connection[bytes, bytes]":

@@ -8,12 +8,13 @@ import itertools
 import logging
 import math
 import random
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+from tailrace._threads import in_thread
 from tailrace.batch import Batch
 from tailrace.rollout import Rollout, Sampling
 
@@ -58,16 +59,9 @@ class Ahead:
         return call.batch.result()
 
     def _start(self, tokens: Tokens, sampling: Sampling) -> _Call:
-        call, seed = _Call(tokens, sampling, Future()), self._seeds.getrandbits(63)
-
-        def work() -> None:
-            try:
-                call.batch.set_result(self._rollout.generate(tokens, n=1, sampling=sampling, seed=seed))
-            except BaseException as error:  # the trainer gets it when it asks for this batch
-                call.batch.set_exception(error)
-
-        threading.Thread(target=work, name="tailrace-trl", daemon=True).start()
-        return call
+        seed = self._seeds.getrandbits(63)
+        work = partial(self._rollout.generate, tokens, n=1, sampling=sampling, seed=seed)
+        return _Call(tokens, sampling, in_thread(work, "tailrace-trl"))
 
     def _after(self, prompts: Prompts, tokens: Tokens) -> Iterator[list[int]] | None:
         """The batches after this one. A resumed run begins somewhere in its sampler's first epoch."""
