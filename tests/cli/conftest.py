@@ -29,7 +29,7 @@ class Command:
         self._run, self._folder, self._model = run, folder, model
         self.seeds, self.starts = [], 0
         self.reply = lambda random: (
-            f"say {random.randrange(3)}.{random.randrange(10**6)} or {random.randrange(3)}"
+            f"say {random.randrange(3)}.{random.randrange(10**6)} so {random.randrange(3)}"
         )
         self.write(*({"question": f"row {row}", "answer": row % 3, "other": 1} for row in range(6)))
 

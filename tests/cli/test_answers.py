@@ -83,6 +83,14 @@ RIGHT = [
     (r"\boxed{\textcolor{red}{\pounds 18}}", 18),
     (r"\boxed{{1 \over 2}}", 0.5),
     ("12345678901234567891", 12345678901234567891),
+    ("The answer is 18 or eighteen", 18),
+    ("The answer is 0.5 or 1/2", 0.5),
+    ("The answer is 2/3 or 66.7%", "2/3"),
+    ("It is 0.33 or 1/3", "1/3"),
+    ("The answer is 120 minutes or 2 hours", 120),
+    ("The answer is $1.50, or 150 cents", 1.5),
+    ("After 2 or 3 tries, the answer is 18 or so, for 9 eggs", 18),
+    ("18, or rather 19", 19),
     ("18", "She sells 9 eggs for $2 each, and makes $18."),
     ("18", r"Then $9 \cdot 2 = \boxed{18}$, as in part 2."),
 ]
@@ -97,6 +105,12 @@ WRONG = [
     ("0.5%", "50%"),
     ("12345678901234567890", 12345678901234567891),
     ("18, or rather 19", 18),
+    ("18 or 19", [18, 19]),
+    ("The answer is 18 or 19.", [18, 19]),
+    ("#### **$18** or maybe **$19**", [18, 19]),
+    ("The answer is $18$ or $-18$", [18, -18]),
+    ("She has 18 eggs or 18.5 eggs", [18, 18.5]),
+    (r"\boxed{18 \text{ or } 19}", [18, 19]),
     (r"18 \boxed{19}", 18),
     (r"18 \boxed{\text{none}}", 18),
     (r"\boxed{2\sqrt{3}}", [2, 3]),
@@ -145,7 +159,7 @@ def test_a_reference_that_is_no_number_is_refused(answer):
 @pytest.mark.parametrize(
     "piece",
     [
-        *("9", "1,000", "1.", "1 ", "1e", "1/", "-", " ", "\n", "{", "#", "1+", "10^", "a "),
+        *("9", "1,000", "1.", "1 ", "1e", "1/", "-", " ", "\n", "{", "#", "1+", "10^", "a ", "1 or "),
         *("\\boxed{", "\\boxed ", "\\frac{", "\\text{", "answer is ", "<answer>", "<think>"),
     ],
 )

@@ -208,6 +208,18 @@ def test_a_column_that_may_be_for_the_model_gets_one_warning(caplog, row, column
     assert len(caplog.messages) == 1
 
 
+@pytest.mark.parametrize("cell", [{"choices": CHOICES}, json.dumps({"choices": CHOICES})])
+def test_choices_within_metadata_get_one_warning_with_a_format_that_shows_them(caplog, cell):
+    rows, whole = [{"question": Q, "metadata": cell}] * 2, "{question}\n\n{metadata.choices}"
+    assert seen(rows, prompt_format=whole) == [rendered(ASKED)] * 2
+    assert seen([{"question": ASKED, "metadata": cell}]) == [rendered(ASKED)]
+    assert seen([{"question": Q, "metadata": {"options": {"temperature": 1}}}]) == [rendered(Q)]
+    assert caplog.messages == []
+    assert seen(rows) == [rendered(Q)] * 2
+    [warning] = caplog.messages
+    assert "does not see 'metadata.choices'" in warning and repr(whole) in warning
+
+
 def test_a_given_column_is_obeyed(caplog):
     row = {"Body": "A b.", "question": Q, "choices": CHOICES, "context": "C d.", "extra": {"ask": "Why?"}}
     assert seen([row], prompt_column="question") == [rendered(Q)]

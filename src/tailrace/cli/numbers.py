@@ -1,14 +1,15 @@
 r"""The final number in a text, as models and data sets write it. Its time is linear in the text's length.
 
 The first of these that a text has is its answer: the last `\boxed{}`, the last `#### 18`, the last "the answer
-is 18", the last number. LaTeX and Unicode are first rewritten to plain forms such as `-1/2` and `3e8`, so that
-one pattern reads every number.
+is 18", the last number. A hedge such as "18 or 19" is none. LaTeX and Unicode are first rewritten to plain forms
+such as `-1/2` and `3e8`, so that one pattern reads every number.
 """
 
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
 from fractions import Fraction
+from itertools import pairwise
 from typing import NamedTuple
 
 # In a number or by its exponent. A longer number counts as none, since computing 1e999999999 takes minutes.
@@ -70,6 +71,8 @@ _PART_BEFORE = re.compile(r"(?:\^|√|\\sqrt|\\[cdt]?frac|\}(?=\{))[ {(]{0,2}$")
 _PART_AFTER = re.compile(r" ?(?:\^|√|π|\\sqrt|\\pi|\+ ?\d|[-+/] ?[bnxyz]\b)|[abeijnxyz]\b|:(?!00)\d")
 _OPERATOR = re.compile(r"[-+*/<>≤≥±^√π\\]")
 _NO_UNIT = re.compile(r"[\d+\\]|^!|^ [nxyz]\b")  # in what follows a number that should stand alone
+# Between the numbers of a hedge. No comma, since that restates: "$1.50, or 150 cents".
+_OR = re.compile(rf"\$?(?P<unit> [a-z]++)? or (?:maybe |perhaps |possibly )?{_CURRENCY}?", re.IGNORECASE)
 
 
 class Number(NamedTuple):
@@ -83,6 +86,11 @@ class Number(NamedTuple):
         mine, theirs = self.value * self.scale, reference.value * reference.scale
         # A reference such as 0.3333333333333333 has been through a float, and stands for 1/3.
         return mine == theirs or (theirs.denominator > 1 and abs(mine - theirs) <= abs(theirs) / 10**15)
+
+    def rounds_to(self, other: "Number") -> bool:
+        """As 2/3 does to 0.67 and to 66.7%."""
+        mine, theirs = self.value * self.scale, other.value * other.scale
+        return self.matches(other) or any(round(mine, places) == theirs for places in range(1, 16))
 
 
 def last_box(text: str) -> str | None:
@@ -105,8 +113,10 @@ def final_number(text: str) -> Number | None:
     for announcement in _ANNOUNCEMENTS:
         following = (_NUMBER.match(text, found.end()) for found in announcement.finditer(text))
         if number := _last(filter(None, following)):
-            return _read(number)
-    return _read(number) if (number := _last(_NUMBER.finditer(text))) else None
+            break
+    else:
+        number = _last(_NUMBER.finditer(text))
+    return _read(number) if number and not _is_hedged(number) else None
 
 
 def only_number(text: str) -> Number | None:
@@ -120,6 +130,18 @@ def only_number(text: str) -> Number | None:
     if not number or _OPERATOR.search(text, 0, number.start()) or _NO_UNIT.search(text[number.end() :]):
         return None
     return _read(number)
+
+
+def _is_hedged(number: re.Match[str]) -> bool:
+    """As both numbers of "18 eggs or 19 eggs" are, and neither of "1/3 or 0.33" or "120 minutes or 2 hours"."""
+    text = number.string
+    for left, right in pairwise(_NUMBER.finditer(text)):
+        between = number.end() in (left.end(), right.end()) and _OR.fullmatch(text, left.end(), right.start())
+        if between and text.startswith(between["unit"] or "", right.end()):
+            one, other = _read(left), _read(right)
+            if one and other and not (one.rounds_to(other) or other.rounds_to(one)):
+                return True
+    return False
 
 
 def _last(matches: Iterable[re.Match[str]]) -> re.Match[str] | None:

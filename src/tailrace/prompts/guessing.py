@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tailrace._dynamic import Row
+from tailrace._dynamic import Cell, Row
 from tailrace.errors import InputError
 from tailrace.prompts import choices
 from tailrace.prompts.cells import as_text, is_missing, parsed
@@ -49,6 +49,8 @@ PROMPT_COLUMNS = tuple(layout.prompt for layout in ROW_LAYOUTS if not layout.nee
 HEADER_NAMES = tuple(layout.needs or layout.prompt for layout in ROW_LAYOUTS)
 # Beside a prompt in text, these may hold the same question with a system message.
 CHATS = ("messages", "conversations", "conversation")
+# Columns of dicts. Choices within one may be only for the scorer, so they get a warning.
+METADATA = ("metadata", "meta_data", "meta", "extra_info", "extra", "info")
 # Columns that may be a part of the problem, or may be kept from the model on purpose. They get a warning.
 POSSIBLE_PARTS = re.compile(
     r"(\w+_)?(context|passage|paragraph)s?"
@@ -64,7 +66,8 @@ _LABEL = re.compile(r"[\w.-]*", re.ASCII)  # a cell of one word is a label or an
 class Guess:
     """For rows with the columns `names`. `content` reads one column of a row.
 
-    `column` is the prompt's main column, and `others` are those that may add to it or cause a warning.
+    `column` is the prompt's main column, and `others` are those that may add to it or cause a warning. `metadata`
+    only cause a warning, and are no part of a fingerprint.
     """
 
     def __init__(
@@ -86,6 +89,7 @@ class Guess:
             )
         del keys[self.column]
         self._chats = [name for name, key in keys.items() if key in CHATS]
+        self.metadata = [name for name, key in keys.items() if key in METADATA]
         self._choices = choices.ChoiceColumns(names)
         self._sorted = [name for name, key in keys.items() if SORTED_CHOICES.fullmatch(key)]
         self._possible = [name for name, key in keys.items() if POSSIBLE_PARTS.fullmatch(key)]
@@ -122,6 +126,8 @@ class Guess:
         for name in self._possible:
             if name != column and not (found and name in self._choices.lists):
                 self._warn_if_left_out(as_text(cells[name]), shown, name, column)
+        for name in () if found else self.metadata:
+            self._warn_of_choices_in(parsed(cells[name]), shown, name, column)
         return with_question(content, "\n\n".join(parts)) if len(parts) > 1 else content
 
     def _texts(self, cells: Row, keys: Sequence[str]) -> list[str]:
@@ -142,10 +148,13 @@ class Guess:
         if _is_left_out(text, shown) and not _LABEL.fullmatch(text):
             whole = "\n\n".join(f"{{{one}}}" for one in dict.fromkeys([name, column, *self._choices.lists]))
             whole += "".join(f"\n{label}. {{{one}}}" for label, one in self._choices.series.items())
-            self._warn(
-                f"the prompt is taken from {column!r}, and the model does not see {name!r}: "
-                f"give {_advice(whole, column)}"
-            )
+            self._warn(_unseen(name, whole, column))
+
+    def _warn_of_choices_in(self, cell: Cell, shown: str, name: str, column: str) -> None:
+        for key in choices.LISTS if isinstance(cell, dict) else ():
+            found = key in cell and choices.read_choices(cell[key])
+            if found and not choices.are_in(found, shown, labelled=False):
+                self._warn(_unseen(f"{name}.{key}", f"{{{column}}}\n\n{{{name}.{key}}}", column))
 
     def _sorted_error(self, cells: Row, column: str) -> InputError:
         names = [*filter(None, [self._named.get("correct_answer")]), *self._sorted]
@@ -171,6 +180,11 @@ def no_column(wanted: str, names: Sequence[str]) -> InputError:
 def _is_left_out(text: str, shown: str) -> bool:
     """By its beginning, since a prompt that was made from a column may have changed its spacing."""
     return text.strip().partition("\n")[0][:60] not in shown
+
+
+def _unseen(name: str, whole: str, column: str) -> str:
+    advice = _advice(whole, column)
+    return f"the prompt is taken from {column!r}, and the model does not see {name!r}: give {advice}"
 
 
 def _advice(whole: str, column: str) -> str:
