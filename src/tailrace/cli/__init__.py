@@ -4,7 +4,7 @@ Bad input exits 2 with one line, before any engine starts. Standard output holds
 until a command needs them. `rollout`, `prompts`, `simulate` and `report` are the commands, and `terminal` is what
 they show with. `rollout` uses the other files, in this order:
 
-- `launch`, `functions`, `model`: the servers, the user's functions and the model that its options name.
+- `functions`, `model`: the user's functions and the model that its options name.
 - `scores`: what `--score` names. The built-in ones are in `answers`, which uses `numbers` and `multiple_choice`.
 - `settings`: whether the command may go on in the run folder.
 - `sampling`: draws what the folder lacks. `recorder` scores it and stores it.

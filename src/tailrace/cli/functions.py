@@ -51,8 +51,7 @@ def code_digest(function: Callable[..., object]) -> str:
     """Changes when the file that defines the function is edited, or a module beside it that has been imported."""
     while isinstance(function, partial):
         function = function.func
-    modules = sys.modules.copy()
-    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in modules.items()}
+    files = {name: getattr(one, "__dict__", {}).get("__file__") for name, one in sys.modules.copy().items()}
     digest = hashlib.sha256()
     if own := files.get(function.__module__):
         for file in sorted({one for one in files.values() if one and Path(one).parent == Path(own).parent}):

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from tailrace.prompts.choices import ChoiceColumns, Choices, nested_question
 from tailrace.prompts.rows import PromptTable
@@ -37,9 +38,7 @@ class MultipleChoice:
             for row in range(min(table.size, DECIDING_ROWS))
             if (choices := self.choices(row))
         ]
-        namings: Sequence[Naming] = [_by_label, _by_text]
-        if not self._columns.may_be_operands:
-            namings = [*namings, *_BY_INDEX]
+        namings: list[Naming] = [_by_label, _by_text, *(() if self._columns.may_be_operands else _BY_INDEX)]
         fits = {naming: sum(naming(*one) is not None for one in asked) for naming in namings}
         best = max(fits, key=fits.__getitem__)
         self._naming = best if 2 * fits[best] > len(asked) else _by_label
@@ -82,11 +81,8 @@ def _by_text(answer: object, choices: Choices) -> str | None:
     return next((label for label, text in choices if text.strip() == wanted), None)
 
 
-def _by_index(first: int) -> Naming:
-    def naming(answer: object, choices: Choices) -> str | None:
-        return {str(index): label for index, (label, _) in enumerate(choices, first)}.get(str(answer).strip())
-
-    return naming
+def _by_index(first: int, answer: object, choices: Choices) -> str | None:
+    return {str(index): label for index, (label, _) in enumerate(choices, first)}.get(str(answer).strip())
 
 
-_BY_INDEX = (_by_index(0), _by_index(1))
+_BY_INDEX: Sequence[Naming] = (partial(_by_index, 0), partial(_by_index, 1))

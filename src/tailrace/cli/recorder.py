@@ -44,7 +44,7 @@ class Recorder:
         tokenizer: Tokenizer,
         prompt_columns: Collection[str],
     ) -> None:
-        self.run, self._settings, self._score = run, settings, score
+        self.run, self.settings, self._score = run, settings, score
         self._tokenizer, self._prompt_columns = tokenizer, prompt_columns
         self._columns = ["reward"]  # that the score writes
         self._totals: Counter[str] = Counter()
@@ -114,7 +114,7 @@ class Recorder:
         self.mean_reward = self._reward_sum / self._totals["rewarded"]
 
     def _current_settings(self) -> Settings:
-        return self._settings | ({SCORE_COLUMNS: self._columns} if self._score else {})
+        return self.settings | ({SCORE_COLUMNS: self._columns} if self._score else {})
 
     def _move_aside(self, rows: Batch) -> Batch:
         """Rename the columns whose names the score needs."""

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 import sys
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
@@ -10,22 +11,8 @@ from typing import Annotated
 from typer import Option
 
 from tailrace._checks import one_of, real_number, whole_number
-from tailrace.cli import functions, terminal
-from tailrace.cli.launch import Launch, LaunchArgs, LaunchPython, launched
+from tailrace.cli import functions, prompts, terminal
 from tailrace.cli.model import look_up
-from tailrace.cli.prompts import (
-    Encoding,
-    Layout,
-    Prefill,
-    PromptColumn,
-    PromptFormat,
-    Sources,
-    System,
-    TemplateKwargs,
-    parse_template_kwargs,
-    show_first,
-    with_line_breaks,
-)
 from tailrace.cli.scores import TIMEOUT, choose_score
 from tailrace.cli.settings import check_continues, settings_of
 from tailrace.cli.summary import show, summarize
@@ -42,6 +29,7 @@ from tailrace.runs.revisable import RevisableRun
 # The shards that may be sampled while the oldest waits for a long response. The weights never change, so it costs no
 # staleness. With `sampling.SHARDS` at 4, these 32 hold 8 times what the engines can run at once.
 AHEAD = 31
+SERVERS: dict[str, type[VLLM | SGLang]] = {"vllm": VLLM, "sglang": SGLang}
 # The options that count something, and so are at least 1.
 COUNTS = (
     *("n", "engines", "ranks", "micro_batch_tokens", "limit", "max_new_tokens", "max_prompt_tokens"),
@@ -58,14 +46,21 @@ LIMITS = {
 
 
 def rollout(
-    sources: Sources,
+    sources: prompts.Sources,
     model: Annotated[str, Option(help="A name on the Hugging Face hub, or a folder.")],
     out: Annotated[Path, Option(help="The run folder to write.")],
     n: Annotated[int, Option("-n", help="Samples for each prompt.")] = 8,
     engines: Annotated[int | None, Option(help="Local engines: 2, or none beside servers.")] = None,
-    launch: Launch = None,
-    launch_python: LaunchPython = None,
-    launch_args: LaunchArgs = None,
+    launch: Annotated[
+        str | None,
+        Option(metavar="vllm|sglang", help="Start such a server, or --engines of them, one on each GPU."),
+    ] = None,
+    launch_python: Annotated[
+        str | None, Option(metavar="PATH", help="The Python that has it. Else this one.")
+    ] = None,
+    launch_args: Annotated[
+        str | None, Option(metavar="TEXT", help="Its further flags, quoted as in a shell.")
+    ] = None,
     vllm: Annotated[list[str] | None, Option(metavar="URL...", help="vLLM servers.")] = None,
     sglang: Annotated[list[str] | None, Option(metavar="URL...", help="SGLang servers.")] = None,
     policy: Annotated[str, Option(help=f"One of: {', '.join(policies.POLICIES)}.")] = policies.DEFAULT,
@@ -103,13 +98,13 @@ def rollout(
         str | None, Option(help="Of the model's tool calls. Else by its template.")
     ] = None,
     limit: Annotated[int | None, Option(help="Use only this many prompts, from the top.")] = None,
-    prompt_column: PromptColumn = None,
-    layout: Layout = None,
-    encoding: Encoding = None,
-    system: System = None,
-    prompt_format: PromptFormat = None,
-    prefill: Prefill = None,
-    template_kwargs: TemplateKwargs = None,
+    prompt_column: prompts.PromptColumn = None,
+    layout: prompts.Layout = None,
+    encoding: prompts.Encoding = None,
+    system: prompts.System = None,
+    prompt_format: prompts.PromptFormat = None,
+    prefill: prompts.Prefill = None,
+    template_kwargs: prompts.TemplateKwargs = None,
     max_prompt_tokens: Annotated[int | None, Option(help="The longest prompt. Else what fits.")] = None,
     too_long: Annotated[str, Option(help=f"For a longer prompt, one of: {', '.join(TOO_LONG)}.")] = "error",
     chat: Annotated[bool, Option(help="Put text prompts in the model's chat template.")] = True,
@@ -126,14 +121,11 @@ def rollout(
     """
     options = {name: value for name, value in locals().items() if value is not None}
     _check_options(options)
-    stop = [with_line_breaks(text) or "" for text in stop or ()]
+    stop = [prompts.with_line_breaks(text) or "" for text in stop or ()]
     sampling = Sampling(
         max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, top_k=top_k, stop=stop
     )
-    pool: list[Engine] = [*map(VLLM, vllm or ()), *map(SGLang, sglang or ())]
-    pool += launched(launch, model, count=engines, dtype=dtype, python=launch_python, args=launch_args) or [
-        Local(model, dtype=dtype) for _ in range(engines or (0 if pool else 2))
-    ]
+    pool = _engines(options)
     # Before the model, since the file's faults are the quickest to find.
     table = open_table(sources, prompt_column, layout, encoding, prompt_format)
     with redirect_stdout(sys.stderr):  # standard output is the summary's, whatever the user's code prints
@@ -156,7 +148,7 @@ def rollout(
         too_long=too_long,
         system=system,
         prefill=prefill,
-        template_kwargs=parse_template_kwargs(template_kwargs),
+        template_kwargs=prompts.parse_template_kwargs(template_kwargs),
     )
     all_rows = Prompts(table.prompt_column, table, range(table.size), encoder)
     rows = all_rows[:limit]
@@ -178,13 +170,13 @@ def rollout(
     )
     with RevisableRun(out, settings=settings) as run, redirect_stdout(sys.stderr), scoring or nullcontext():
         check_continues(run, settings, all_rows)
-        show_first(rows, known.tokenizer)
+        prompts.show_first(rows, known.tokenizer)
         recorder = Recorder(
             run, settings, score=scoring, tokenizer=known.tokenizer, prompt_columns=table.columns
         )
         recorder.score_stored()
         noun = "samples" if agent is None else "episodes"
-        failed, skipped = fill(recorder, sampler, rows, n=n, model=known, max_failed=max_failed, noun=noun)
+        failed, skipped = fill(recorder, sampler, rows, model=known, max_failed=max_failed, noun=noun)
         if not run.batches:
             raise InputError(f"all {len(rows):,} prompts of {table.name} are too long, and were skipped")
         summary = summarize(RunReader(out), table.columns, ranks=ranks, micro_batch_tokens=micro_batch_tokens)
@@ -200,6 +192,23 @@ def rollout(
         faults.append(f"{unscored:,} of {summary['samples']:,} {noun} have no reward, since --score failed")
     if faults:
         raise RolloutError(f"{', and '.join(faults)}; the same command tries them again")
+
+
+def _engines(given: Settings) -> list[Engine]:
+    """The servers at the given URLs, then those to launch, or else local engines. None starts yet."""
+    model, count, dtype = given["model"], given.get("engines", 0), given.get("dtype")
+    pool: list[Engine] = [kind(url) for name, kind in SERVERS.items() for url in given.get(name, ())]
+    if "launch" not in given:
+        if "launch_python" in given or "launch_args" in given:
+            raise InputError("--launch-python and --launch-args need --launch")
+        return pool + [Local(model, dtype=dtype) for _ in range(count or (0 if pool else 2))]
+    server, python = SERVERS[one_of("--launch", given["launch"], SERVERS)], given.get("launch_python")
+    try:
+        flags = [*(["--dtype", dtype] if dtype else []), *shlex.split(given.get("launch_args", ""))]
+    except ValueError as error:
+        raise InputError(f"--launch-args cannot be split into words: {error}") from None
+    places = [[device] for device in range(count)] if count > 1 else [None]
+    return pool + [server.launch(model, devices=devices, python=python, args=flags) for devices in places]
 
 
 def _check_options(given: Settings) -> None:

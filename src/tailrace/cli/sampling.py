@@ -34,20 +34,13 @@ def check_prompts(prompts: Prompts, model: Model) -> None:
 
 
 def fill(
-    recorder: Recorder,
-    rollout: Rollout,
-    prompts: Prompts,
-    *,
-    n: int,
-    model: Model,
-    max_failed: float,
-    noun: str,
+    recorder: Recorder, rollout: Rollout, prompts: Prompts, *, model: Model, max_failed: float, noun: str
 ) -> tuple[int, int]:
-    """Bring each prompt to `n` samples, which the display calls `noun`. With none to draw, no engine starts.
+    """Bring each prompt to its n samples, which the display calls `noun`. With none to draw, no engine starts.
 
     Returns how many prompts still lack samples: those that failed, and those skipped as too long.
     """
-    counts = _count_samples(recorder, len(prompts))
+    n, counts = recorder.settings["n"], _count_samples(recorder, len(prompts))
     subsets = []
     for count in np.unique(counts[counts < n]).tolist():
         if not _all_skipped(prompts, rows := np.flatnonzero(counts == count).tolist()):

@@ -167,23 +167,18 @@ def open_table(
         names = formatting.keys_of(instance_of("prompt_column", prompt_column, str, "text"))
     if prompt_format is not None:
         names = [*names, *formatting.names_in(instance_of("prompt_format", prompt_format, str, "text"))]
-    table = _read_table(source, names or HEADER_NAMES, layout, encoding, any_header=transform is not None)
-    return PromptTable(table, prompt_column, prompt_format, transform)
-
-
-def _read_table(
-    source: object, names: Sequence[str], layout: str | None, encoding: str | None, *, any_header: bool
-) -> Table:
     given: Sequence[Cell] = source if isinstance(source, list | tuple) else [source]
-    if not (given and all(isinstance(one, str | os.PathLike) for one in given)):
-        return Objects(source)
-    paths = [path for one in given for path in files_of(os.fspath(one))]
+    is_paths = all(isinstance(one, str | os.PathLike) for one in given)
+    paths = [path for one in given for path in files_of(os.fspath(one))] if is_paths else []
     parquet = [layout == "parquet" if layout else is_parquet(path) for path in paths]
-    if not any(parquet):
-        return TextFiles(paths, names, layout, encoding, any_header=any_header)
-    if not all(parquet):
+    if not paths:
+        table: Table = Objects(source)
+    elif not any(parquet):
+        table = TextFiles(paths, names or HEADER_NAMES, layout, encoding, any_header=transform is not None)
+    elif all(parquet):
+        from tailrace.prompts.parquet import ParquetFiles  # pyarrow is slow to import
+
+        table = ParquetFiles(paths)
+    else:
         raise InputError(f"{paths[parquet.index(False)]} is not Parquet, as the other files are")
-
-    from tailrace.prompts.parquet import ParquetFiles  # pyarrow is slow to import
-
-    return ParquetFiles(paths)
+    return PromptTable(table, prompt_column, prompt_format, transform)

@@ -42,9 +42,7 @@ class RunReader:
 
 
 def cells_of(shard: "pa.Table", name: str) -> list[object]:
-    """A column's values, parsed where they are stored as JSON text. All are None if there is no such column."""
-    if name not in shard.column_names:
-        return [None] * len(shard)
+    """A column's values, parsed where they are stored as JSON text."""
     described = json.loads(shard.schema.metadata[b"tailrace"])["columns"]
     values = shard[name].to_pylist()
     return list(map(json.loads, values) if {"name": name, "kind": "json"} in described else values)

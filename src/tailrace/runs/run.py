@@ -45,7 +45,7 @@ class Run:
         self._folder = self.path.absolute()
         self._lock, self._process = Lock(), os.getpid()
         self._size = self._batches = 0  # of the journal's lines that count: their bytes and their number
-        self._last: Entry | None = None
+        self._sitting, self._end = 0, 0.0  # `_end` is that of the last batch, on the run's clock
         self._state: Json = None
         try:
             self._refuse_foreign()
@@ -58,8 +58,7 @@ class Run:
         except BaseException:
             self._journal.close()
             raise
-        self._sitting = 0 if self._last is None else self._last.sitting + 1
-        self._origin = 0.0 if self._last is None else self._last.end
+        self._origin = self._end  # of this sitting
         self._time = 0.0  # the latest `time` metric, on the rollout's own clock
 
     def __enter__(self) -> Self:
@@ -154,6 +153,7 @@ class Run:
         for entry, size in journal.read(self.path):
             check_shard(self.path, entry)
             self._advance(entry, size)
+            self._sitting = entry.sitting + 1
             known.add(layout.shard_name(entry.number))
         found = {path.name for path in layout.shards_folder(self._folder).glob("[!._]*.parquet")}
         if strays := sorted(found - known):
@@ -184,16 +184,15 @@ class Run:
 
     def _advance(self, entry: Entry, size: int) -> None:
         state = self._state if entry.state is None else entry.state
-        self._last, self._size, self._batches, self._state = entry, size, entry.number + 1, state
+        self._end, self._size, self._batches, self._state = entry.end, size, entry.number + 1, state
 
     def _next_entry(
         self, rows: int, metrics: dict[str, float], loads: list[Load], failures: dict[int, str], state: Json
     ) -> Entry:
         """With its times on the run's clock: after a sitting that ended at 10 s, a `time` of 3 is stored as 13."""
-        end = 0.0 if self._last is None else self._last.end
         if "time" in metrics:
             if metrics["time"] < self._time:  # a new Rollout has taken over
-                self._sitting, self._origin = self._sitting + 1, end
+                self._sitting, self._origin = self._sitting + 1, self._end
             self._time = metrics["time"]
             metrics = {**metrics, "time": self._origin + self._time}
         loads = [(round(self._origin + time, 6), engine, running) for time, engine, running in loads]
@@ -201,7 +200,7 @@ class Run:
             number=self._batches,
             rows=rows,
             sitting=self._sitting,
-            end=max(end, metrics.get("time", 0.0), *(time for time, _, _ in loads)),
+            end=max(self._end, metrics.get("time", 0.0), *(time for time, _, _ in loads)),
             metrics=metrics,
             failures=failures,
             state=state,

@@ -96,10 +96,8 @@ def draft(batch: Batch, path: Path, folder: Path) -> None:
     first = next((folder / layout.SAMPLES).glob(_SHARDS), None)
     if first is None:
         return
-    old, new = _types(first), _types(path)
-    merged = _merge_all([old, new])
-    if list(merged.items()) != list(new.items()):
-        _rewrite(path, path, merged)
+    old = _types(first)
+    merged = _unify([path], old)
     if merged != old:  # all shards are replaced at once, so that no reader meets two schemas
         for source, target in _begin_next_samples(folder):
             _rewrite(source, target, merged)
@@ -108,14 +106,10 @@ def draft(batch: Batch, path: Path, folder: Path) -> None:
 
 def draft_changed(folder: Path, change: Callable[[Batch], Batch]) -> None:
     """Draft the next `samples`, with `change` of each shard, in one schema."""
-    drafts = {}
-    for source, target in _begin_next_samples(folder):
+    paths = _begin_next_samples(folder)
+    for source, target in paths:
         change(Batch.load(source)).save(target)
-        drafts[target] = _types(target)
-    merged = _merge_all(drafts.values())
-    for path, types in drafts.items():
-        if list(merged.items()) != list(types.items()):
-            _rewrite(path, path, merged)
+    _unify([target for _, target in paths], {})
 
 
 def _begin_next_samples(folder: Path) -> list[tuple[Path, Path]]:
@@ -125,10 +119,15 @@ def _begin_next_samples(folder: Path) -> list[tuple[Path, Path]]:
     return [(path, following / path.name) for path in sorted(current.glob(_SHARDS))]
 
 
-def _merge_all(shards: Iterable[Mapping[str, _Type]]) -> dict[str, _Type]:
+def _unify(drafts: Iterable[Path], old: Mapping[str, _Type]) -> dict[str, _Type]:
+    """Give the drafts one schema that also holds the `old` one, and return it."""
+    found = {path: _types(path) for path in drafts}
     merged: dict[str, _Type] = {}
-    for types in shards:
+    for types in (old, *found.values()):
         merged |= {name: _merge(merged.get(name, _ABSENT), one) for name, one in types.items()}
+    for path, types in found.items():
+        if list(merged.items()) != list(types.items()):  # the order of the columns counts too
+            _rewrite(path, path, merged)
     return merged
 
 
