@@ -96,7 +96,7 @@ class Columns:
                 raise media_error(f"column {name!r}")
         if self._format:
             content = self._format.fill(cells, from_arrow=self._from_arrow)
-        elif self._guess and (self._guess.others or self._guess.metadata):
+        elif self._guess and (self._guess.others or self._guess.nested_choices(cells)):
             content = self._guess.read(cells)
         else:
             content = self.content(cells, self.prompt)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tailrace._dynamic import Cell, Row
+from tailrace._dynamic import Row
 from tailrace.errors import InputError
 from tailrace.prompts import choices
 from tailrace.prompts.cells import as_text, is_missing, parsed
@@ -66,8 +66,7 @@ _LABEL = re.compile(r"[\w.-]*", re.ASCII)  # a cell of one word is a label or an
 class Guess:
     """For rows with the columns `names`. `content` reads one column of a row.
 
-    `column` is the prompt's main column, and `others` are those that may add to it or cause a warning. `metadata`
-    only cause a warning, and are no part of a fingerprint.
+    `column` is the prompt's main column, and `others` are those that may add to it or cause a warning.
     """
 
     def __init__(
@@ -89,7 +88,8 @@ class Guess:
             )
         del keys[self.column]
         self._chats = [name for name, key in keys.items() if key in CHATS]
-        self.metadata = [name for name, key in keys.items() if key in METADATA]
+        # Not among `others`, which are a part of the fingerprints that run folders hold.
+        self._metadata = [name for name, key in keys.items() if key in METADATA]
         self._choices = choices.ChoiceColumns(names)
         self._sorted = [name for name, key in keys.items() if SORTED_CHOICES.fullmatch(key)]
         self._possible = [name for name, key in keys.items() if POSSIBLE_PARTS.fullmatch(key)]
@@ -126,9 +126,20 @@ class Guess:
         for name in self._possible:
             if name != column and not (found and name in self._choices.lists):
                 self._warn_if_left_out(as_text(cells[name]), shown, name, column)
-        for name in () if found else self.metadata:
-            self._warn_of_choices_in(parsed(cells[name]), shown, name, column)
+        if not found and (nested := self.nested_choices(cells)):
+            field, unused = nested
+            if not choices.are_in(unused, shown, labelled=False):
+                self._warn(_unseen(field, f"{{{column}}}\n\n{{{field}}}", column))
         return with_question(content, "\n\n".join(parts)) if len(parts) > 1 else content
+
+    def nested_choices(self, cells: Row) -> tuple[str, choices.Choices] | None:
+        """A place such as `metadata.choices`, and the choices that the row has there."""
+        for name in self._metadata:
+            cell = parsed(cells[name])
+            for key in cell if isinstance(cell, dict) else ():
+                if key in choices.LISTS and (found := choices.read_choices(cell[key])):
+                    return f"{name}.{key}", found
+        return None
 
     def _texts(self, cells: Row, keys: Sequence[str]) -> list[str]:
         return [
@@ -149,12 +160,6 @@ class Guess:
             whole = "\n\n".join(f"{{{one}}}" for one in dict.fromkeys([name, column, *self._choices.lists]))
             whole += "".join(f"\n{label}. {{{one}}}" for label, one in self._choices.series.items())
             self._warn(_unseen(name, whole, column))
-
-    def _warn_of_choices_in(self, cell: Cell, shown: str, name: str, column: str) -> None:
-        for key in choices.LISTS if isinstance(cell, dict) else ():
-            found = key in cell and choices.read_choices(cell[key])
-            if found and not choices.are_in(found, shown, labelled=False):
-                self._warn(_unseen(f"{name}.{key}", f"{{{column}}}\n\n{{{name}.{key}}}", column))
 
     def _sorted_error(self, cells: Row, column: str) -> InputError:
         names = [*filter(None, [self._named.get("correct_answer")]), *self._sorted]
