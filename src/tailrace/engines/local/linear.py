@@ -6,6 +6,8 @@ the product itself. What remains is bound by memory, so weights are stored in as
 
 # ruff: noqa: SLF001 (torch offers oneDNN's packed layers only under private names)
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -13,29 +15,12 @@ _TYPICAL_ROWS = 16
 
 
 class _Packed(nn.Module):
-    """oneDNN's kernels, in the weight's own precision."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, product: Callable[..., Tensor], *arguments: object) -> None:
         super().__init__()
-        self._weight, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), bias
-        self._product = torch.ops.mkldnn._linear_pointwise.default
+        self._product, self._arguments = product, arguments
 
     def forward(self, rows: Tensor) -> Tensor:
-        product: Tensor = self._product(rows, self._weight, self._bias, "none", [], "")
-        return product
-
-
-class _PackedHalves(nn.Module):
-    """FBGEMM's kernels, which store 16 bits a weight and still multiply and add in float32."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__()
-        self._weight = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-        self._product = torch.ops.quantized.linear_dynamic_fp16.default
-
-    def forward(self, rows: Tensor) -> Tensor:
-        product: Tensor = self._product(rows, self._weight)
-        return product
+        return self._product(rows, *self._arguments)
 
 
 def packed(*layers: nn.Linear) -> nn.Module:
@@ -43,11 +28,14 @@ def packed(*layers: nn.Linear) -> nn.Module:
     weight = _stacked([layer.weight.detach() for layer in layers])
     bias = None if layers[0].bias is None else torch.cat([layer.bias.detach() for layer in layers])
     if torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
-        if weight.dtype == torch.float32:
-            halves = torch.backends.quantized.engine in ("x86", "fbgemm") and _fits_in_halves(weight)
-            return (_PackedHalves if halves else _Packed)(weight, bias)
-        if weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported():
-            return _Packed(weight, bias)
+        onednn, fbgemm = torch.ops.mkldnn, torch.ops.quantized
+        single = weight.dtype == torch.float32
+        if single and torch.backends.quantized.engine in ("x86", "fbgemm") and _fits_in_halves(weight):
+            # FBGEMM stores 16 bits a weight, and still multiplies and adds in float32.
+            return _Packed(fbgemm.linear_dynamic_fp16.default, fbgemm.linear_prepack_fp16(weight, bias))
+        if single or (weight.dtype == torch.bfloat16 and onednn._is_mkldnn_bf16_supported()):
+            reordered = onednn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+            return _Packed(onednn._linear_pointwise.default, reordered, bias, "none", [], "")
     plain = nn.Linear(weight.shape[1], weight.shape[0], bias=bias is not None, device="meta")
     plain.weight = nn.Parameter(weight.clone(), requires_grad=False)
     if bias is not None:

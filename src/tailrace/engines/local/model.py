@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -152,13 +151,13 @@ class Model:
 
     def _attach(self, network: PreTrainedModel) -> None:
         network.to(self.device).set_attn_implementation(_ATTENTION)
-        self._forward: Callable[[Step], Tensor] = functools.partial(self._run_network, network)
+        self._forward: Callable[[Step], Tensor] = self._run_network
         self._network, self._linear_layers = network, linear_layers(network)
         state = network.state_dict(keep_vars=True)
         self._state: dict[str, Tensor] = {name: one for name, one in state.items() if isinstance(one, Tensor)}
 
-    def _run_network(self, network: PreTrainedModel, step: Step) -> Tensor:
-        output = network(
+    def _run_network(self, step: Step) -> Tensor:
+        output = self._network(
             input_ids=step.tokens[None],
             position_ids=step.positions[None],
             use_cache=False,
@@ -193,7 +192,6 @@ class Model:
         for tensor in set(self._state.values()):
             tensor.data = tensor.data.clone() if tensor in kept else tensor.new_empty(0)
 
-    @torch.inference_mode()
     def _probe(self, network: PreTrainedModel, config: PretrainedConfig) -> "_Probe":
         """Learn what each layer asks of its attention."""
         kinds = set(getattr(config, "layer_types", None) or ())
@@ -214,7 +212,6 @@ class Model:
             raise InputError("its layers do not say which of them have a sliding window")
         return probe
 
-    @torch.inference_mode()
     def _check(self) -> None:
         """Refuse a model whose tokens meet anywhere but in attention, or that ignores their positions.
 

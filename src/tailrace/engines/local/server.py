@@ -20,10 +20,11 @@ from tailrace.errors import InputError
 from tailrace.rollout.engine import Specs
 from tailrace.weights import decode_handle
 
+_decode = msgspec.msgpack.Decoder(list[messages.Command]).decode
+
 
 def main(parent: socket.socket) -> None:
-    inbox = _Inbox(parent)
-    start, *commands = inbox.take(wait=True)  # more may have come while Python was starting
+    start, *commands = _arrived(parent, wait=True)  # more may have come while Python was starting
     assert isinstance(start, messages.Start)
     try:
         batcher, specs = _start(start)
@@ -37,7 +38,7 @@ def main(parent: socket.socket) -> None:
             parent.sendall(messages.frame(answers))
         if results := batcher.step():
             parent.sendall(messages.frame(results))
-        commands = inbox.take(wait=batcher.idle)
+        commands = _arrived(parent, wait=batcher.idle)
 
 
 def _start(start: messages.Start) -> tuple[Batcher, Specs]:
@@ -107,30 +108,22 @@ def _handle(batcher: Batcher, command: messages.Command) -> Sequence[messages.Re
     return [messages.Done(key)]
 
 
-class _Inbox:
-    def __init__(self, parent: socket.socket) -> None:
-        self._parent = parent
-        self._decoder = msgspec.msgpack.Decoder(list[messages.Command])
+def _arrived(parent: socket.socket, *, wait: bool) -> list[messages.Command]:
+    """All the commands that have arrived; with `wait`, at least one."""
+    commands: list[messages.Command] = []
+    with contextlib.suppress(BlockingIOError):  # no further frame has begun
+        while True:
+            if commands or not wait:
+                parent.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            (size,) = messages.HEADER.unpack(_read(parent, messages.HEADER.size))
+            commands += _decode(_read(parent, size))
+    return commands
 
-    def take(self, *, wait: bool) -> list[messages.Command]:
-        """All the commands that have arrived; with `wait`, at least one."""
-        commands: list[messages.Command] = []
-        while (wait and not commands) or self._pending():
-            (size,) = messages.HEADER.unpack(self._read(messages.HEADER.size))
-            commands += self._decoder.decode(self._read(size))
-        return commands
 
-    def _pending(self) -> bool:
-        try:
-            self._parent.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-        except BlockingIOError:
-            return False
-        return True
-
-    def _read(self, size: int) -> bytearray:
-        data = bytearray()
-        while len(data) < size:
-            if not (part := self._parent.recv(size - len(data))):
-                raise SystemExit(0)  # the parent hung up
-            data += part
-        return data
+def _read(parent: socket.socket, size: int) -> bytearray:
+    data = bytearray()
+    while len(data) < size:
+        if not (part := parent.recv(size - len(data))):
+            raise SystemExit(0)  # the parent hung up
+        data += part
+    return data

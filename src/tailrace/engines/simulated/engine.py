@@ -103,7 +103,7 @@ class Simulated(Engine):
         ids = np.concatenate([np.asarray(given, dtype=np.uint64), response])
         mixed = (ids + (np.arange(1, len(ids) + 1, dtype=np.uint64) << np.uint64(32))) * _MIXER
         sums = ((mixed ^ mixed >> np.uint64(29)) * _MIXER).cumsum()
-        kept = filter(self._roofline.prefixes.names().__contains__, sums[: len(given)][::-1].tolist())
+        kept = filter(self._roofline.prefixes.sizes.__contains__, sums[: len(given)][::-1].tolist())
         return Reuse(continues=next(kept, None), becomes=int(sums[-1]))
 
     def _schedule(self) -> None:

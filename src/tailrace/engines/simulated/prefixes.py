@@ -1,7 +1,7 @@
 """What a cache keeps of sequences that have left it, in the room that the running ones leave."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, KeysView
+from collections.abc import Hashable
 from typing import NamedTuple
 
 _MOST_PREFIXES = 1 << 16  # so that a cache of unlimited size does not grow for ever
@@ -18,30 +18,27 @@ class Reuse(NamedTuple):
 
 class Prefixes:
     def __init__(self) -> None:
-        self._sizes: OrderedDict[Hashable, int] = OrderedDict()  # the least recently used first
+        self.sizes: OrderedDict[Hashable, int] = OrderedDict()  # the least recently used first
         self._tokens = 0
-
-    def names(self) -> KeysView[Hashable]:
-        return self._sizes.keys()
 
     def take(self, name: Hashable) -> int:
         """Remove a prefix, since a running sequence now holds it. Returns the tokens that were left of it."""
-        size = self._sizes.pop(name, 0)
+        size = self.sizes.pop(name, 0)
         self._tokens -= size
         return size
 
     def keep(self, name: Hashable, size: int) -> None:
         if name is not None:
             self.take(name)
-            self._sizes[name] = size
+            self.sizes[name] = size
             self._tokens += size
 
     def trim(self, room: float) -> None:
         """The least recently used prefix loses its end first, so its beginning can still be found."""
-        while self._sizes and (self._tokens > room or len(self._sizes) > _MOST_PREFIXES):
-            name, size = next(iter(self._sizes.items()))
+        while self.sizes and (self._tokens > room or len(self.sizes) > _MOST_PREFIXES):
+            name, size = next(iter(self.sizes.items()))
             if 0 < (excess := self._tokens - room) < size:
-                self._sizes[name] -= int(excess)
+                self.sizes[name] -= int(excess)
                 self._tokens -= int(excess)
             else:
                 self.take(name)
