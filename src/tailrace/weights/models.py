@@ -15,7 +15,6 @@ from tailrace.errors import InputError
 from tailrace.weights.adapters import adapter_of
 from tailrace.weights.gather import is_sharded, whole
 from tailrace.weights.layout import plain_name
-from tailrace.weights.writer import size_of
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -47,7 +46,7 @@ def contents(model: object) -> Contents:
     if getattr(model, "peft_config", None):
         adapter, tensors, pairs = adapter_of(model, tensors)
         return Contents(pairs=pairs, meshes=_meshes(tensors), adapter=adapter)
-    nbytes = sum(map(size_of, tensors.values()))
+    nbytes = sum(tensor.nbytes for tensor in tensors.values())
     return Contents(_as_in_checkpoint(model, tensors), nbytes, _meshes(tensors), _plain_config(model))
 
 

@@ -61,7 +61,7 @@ class Writer:
                 raise InputError(f"the weights have two tensors named {name!r}")
             if dtype_name(like) not in DTYPES:
                 raise InputError(f"a snapshot cannot hold {name!r}, which is {like.dtype}")
-            if size_of(like) % ALIGNMENT == 0:
+            if like.nbytes % ALIGNMENT == 0:
                 return self._append(name, like, pieces)
             whole = self._unaligned[name] = torch.empty(like.shape, dtype=like.dtype, device="cpu")
             for first, piece in pieces:
@@ -96,7 +96,7 @@ class Writer:
             self.stop(str(error))
 
     def _append(self, name: str, like: Tensor, pieces: Iterable[Piece]) -> None:
-        size = size_of(like)
+        size = like.nbytes  # of all of it, even if it is sharded
         if size > LARGE and self._end + size > self._reserved:
             memory.require(size)
         self._specs[name] = TensorSpec(tuple(like.shape), dtype_name(like), self._end, size)
@@ -145,8 +145,3 @@ class Writer:
         self._reserved = 0
         if self._allocator.is_alive():
             self._allocator.join()
-
-
-def size_of(tensor: Tensor) -> int:
-    """In bytes, of all of it if it is sharded."""
-    return math.prod(tensor.shape) * tensor.element_size()
