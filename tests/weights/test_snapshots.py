@@ -41,7 +41,7 @@ def test_it_holds_what_save_pretrained_writes(kind, tmp_path):
     assert_same(again.state_dict(), network.state_dict())
     assert_same(tensors(tr.Weights.of(again)), tensors(weights))
     for source in weights, tmp_path:
-        Outline.read(tmp_path).check(source)
+        Outline.read(str(tmp_path)).check(source)
 
 
 def test_wrappers_change_no_name_and_training_changes_no_snapshot():

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -65,21 +64,22 @@ class Outline:
         )
 
     @classmethod
-    def read(cls, folder: Path) -> "Outline | None":
-        """From a folder's config alone, if that is enough. It blocks for seconds."""
-        saved = folder_config(folder)
-        if not saved or saved.get("quantization_config"):  # whose tensors have the quantizer's names
-            return None
+    def read(cls, model: str) -> "Outline":
+        """Of a hub name or a folder, from its config alone. `InputError` if there is none. It blocks for seconds."""
         import torch
         import transformers
 
-        with suppress(Exception):  # transformers raises many kinds for a model that it cannot build
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        try:
+            config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+            if getattr(config, "quantization_config", None):
+                raise InputError("it is quantized")
             named = [getattr(transformers, name, None) for name in config.architectures or ()]
-            build = next(filter(None, named), None) or transformers.AutoModelForCausalLM.from_config
             with torch.device("meta"):
+                build = next(filter(None, named), None) or transformers.AutoModelForCausalLM.from_config
                 return cls.of(build(config))
-        return None
+        except Exception as error:  # the hub and transformers each have their own
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(f"cannot tell the tensors of the model {model!r}: {cause}") from error
 
     def check(self, source: Path | Weights) -> None:
         """Raise `InputError` unless it is all of this model, or an adapter for it. One of tied weights is enough."""

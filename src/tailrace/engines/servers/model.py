@@ -1,5 +1,6 @@
 """What the driver knows of a server's model. No route tells its tensors' names, so they come from its config."""
 
+import asyncio
 import logging
 import re
 from contextlib import suppress
@@ -32,8 +33,11 @@ class Model:
     def tied(self) -> bool:
         return bool(self._setting("tie_word_embeddings"))
 
-    def check(self, source: Path | Weights) -> None:
-        """Raise `InputError` unless it is all of this model, or an adapter for it. It may block for seconds."""
+    async def check(self, source: Path | Weights) -> None:
+        """Raise `InputError` unless it is all of this model, or an adapter for it."""
+        await asyncio.to_thread(self._check, source)
+
+    def _check(self, source: Path | Weights) -> None:
         if isinstance(source, Weights) and source.adapter:
             if odd := [name for name in source.specs if not _PLAIN_LORA.fullmatch(name)]:
                 raise InputError(f"a server takes plain LoRA, and this adapter has {odd[0]}: {MERGE}")
@@ -43,9 +47,9 @@ class Model:
             if any(source.glob("*.safetensors")):
                 weight_files(source)  # which refuses two saves, and an adapter alone
         if self._outline is None and self._folder is not None:
-            self._outline, self._folder = Outline.read(self._folder), None
+            self._outline, self._folder = _outline_of(self._folder), None
         # Without the server's config, that of the new weights still shows a tensor that is missing or misnamed.
-        outline = self._outline or Outline.read(source if isinstance(source, Path) else source.folder)
+        outline = self._outline or _outline_of(source if isinstance(source, Path) else source.folder)
         if self._outline is None and not self._warned:
             self._warned = True
             log.warning(
@@ -69,4 +73,12 @@ def _folder_of(name: str) -> Path | None:
             return Path(name)
         if isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
             return Path(cached).parent
+    return None
+
+
+def _outline_of(folder: Path) -> Outline | None:
+    config = folder_config(folder)
+    if config and not config.get("quantization_config"):  # whose tensors have the quantizer's names
+        with suppress(InputError):
+            return Outline.read(str(folder))
     return None

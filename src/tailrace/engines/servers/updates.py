@@ -179,7 +179,7 @@ class UpdatableServer(Server):
         if rank > self._setup.lora_rank:
             flags = f"lora_rank={rank}" if self._launcher else self._LORA_FLAGS.format(rank=rank)
             raise InputError(f"{self} takes no adapter of rank {rank}: start it with {flags}")
-        await asyncio.to_thread(self._served.check, source)
+        await self._served.check(source)
 
     async def load_weights(self, folder: str | os.PathLike[str]) -> None:
         link, path = self._started(), Path(folder).absolute()
