@@ -176,6 +176,7 @@ def serve(kind):
     key = flags.get("--api-key") or os.environ["VLLM_API_KEY"]
     print(f"\x1b[1mloading\x1b[0m with the key {key}\rValueError: the first cause")
     if flags.get("--fault") == "dies":
+        print("WARNING a low limit can cause `OSError: too many open files`")
         print("filler\n" * 100 + "\x1b]0;title\x07", end="")
         sys.exit("RuntimeError: the engine did not start")
     if flags.get("--fault") == "slow" and len(list(draft.parent.glob("*.json"))) > 1:  # at a restart

@@ -111,7 +111,9 @@ class Launcher:
         """Say `what` happened, with the server's last lines and any worker's error from far above them."""
         lines = list(self._lines)
         last = "\n".join(lines[-SHOWN_LINES:])
-        errors = (found[0] for line in lines[:-SHOWN_LINES] if (found := _EXCEPTION.search(line)))
+        # A warning may quote an error that has not happened, as vLLM's about the limit on open files does.
+        above = (line for line in lines[:-SHOWN_LINES] if "WARNING" not in line)
+        errors = (found[0] for line in above if (found := _EXCEPTION.search(line)))
         latest = list(dict.fromkeys(errors))[-3:]
         earlier = "".join(f"{error}\n...\n" for error in latest if error not in last)
         return f"{self.kind} {what}" + (f". Its last lines:\n{earlier}{last}" if lines else "")
