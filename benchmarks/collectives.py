@@ -6,6 +6,7 @@ TRACE is a CSV of response lengths, as `tailrace simulate` reads it. Without it,
 """
 
 import argparse
+import json
 import os
 import tempfile
 import time
@@ -15,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+from targets import exit_with
 
 import tailrace as tr
 from tailrace.collectives import gather_rows, rebalance
@@ -23,11 +25,8 @@ from tailrace.engines.simulated.traces import read_trace
 
 RANKS = 4
 WIDTH = 16  # float32 values in a row
-SIZES = [
-    ("1 KB", 2**10, 50, 1.0),
-    ("1 MB", 2**20, 30, 1.5),
-    ("64 MB", 2**26, 3, 2.0),
-]  # bytes, calls, target
+# Each size with its bytes, the calls to time, and the speed-up that is its target.
+SIZES = [("1 KB", 2**10, 50, 1.0), ("1 MB", 2**20, 30, 1.5), ("64 MB", 2**26, 3, 2.0)]
 BATCHES, N = 10, 8
 
 
@@ -70,10 +69,10 @@ def gathers():
         "zeros + all_reduce, ms",
         "gather_rows, ms",
         "speed-up",
-        "target",
         "first calls",
     )
     table(f"Gathers on {RANKS} ranks: the median of the slowest rank's time", *names)
+    results = []
     for name, size, calls, target in SIZES:
         for spread, shares in (("even", [1, 1, 1, 1]), ("13:1:1:1", [3.25, 0.25, 0.25, 0.25])):
             tensor = torch.rand(int(size * shares[dist.get_rank()]) // (4 * WIDTH), WIDTH)
@@ -84,9 +83,10 @@ def gathers():
                 [[[timed(one)[0] for _ in range(1 + calls)] for one in methods] for _ in range(2)]
             )
             (theirs, ours), first = np.median(runs[..., 1:], axis=(0, 2)), runs[..., 0].mean(axis=0)
-            verdict = f"{target:g}x, {'met' if theirs / ours >= target else 'MISSED'}"
+            results.append((f"{target:g}x zeros + all_reduce at {name}, {spread}", theirs / ours >= target))
             times = f"{theirs:,.1f}", f"{ours:,.1f}", f"{theirs / ours:.1f}x"
-            show(name, spread, *times, verdict, f"{first[0] / first[1]:.1f}x")
+            show(name, spread, *times, f"{first[0] / first[1]:.1f}x")
+    return results
 
 
 def draw(trace, rows, seed):
@@ -151,9 +151,11 @@ def rebalances(trace, source):
 def run(rank, folder, trace, source):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=RANKS)
-    gathers()
+    results = gathers()
     rebalances(trace, source)
     dist.destroy_process_group()
+    if rank == 0:
+        Path(folder, "results").write_text(json.dumps(results, default=bool))
 
 
 if __name__ == "__main__":
@@ -168,3 +170,4 @@ if __name__ == "__main__":
             Path(path).name if path else "synthetic lengths (no trace was given)",
         )
         torch.multiprocessing.start_processes(run, arguments, RANKS, start_method="fork")
+        exit_with(json.loads(Path(folder, "results").read_text()))

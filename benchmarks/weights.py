@@ -9,6 +9,7 @@ float32 and differ in every round, as after a training step. `copy` copies them 
 
 import argparse
 import copy
+import os
 import shlex
 import shutil
 import statistics
@@ -17,14 +18,17 @@ import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
 import peft
+import torch
 import transformers
 from targets import exit_with
 
 import tailrace as tr
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import cpu_servers
 import loopback
 
 RANK = 16
@@ -114,8 +118,10 @@ def main():
         (tr.engines.SGLang, args.sglang, args.sglang_args),
     ):
         if python:
-            with loopback.environment():
-                server = kind.launch(args.model, python=python, args=shlex.split(flags))
+            on_cpu = not torch.cuda.is_available()
+            needed, variables = cpu_servers.settings(kind.__name__.lower(), python) if on_cpu else ([], {})
+            with loopback.environment(), mock.patch.dict(os.environ, variables):
+                server = kind.launch(args.model, python=python, args=[*needed, *shlex.split(flags)])
                 lora = adapted if "--enable-lora" in flags else None
                 show(f"One {kind.__name__} server", *measure([server], model, lora, args))
     exit_with(targets.items())

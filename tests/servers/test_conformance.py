@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import cpu_servers
 import loopback
 import psutil
 import pytest
@@ -76,16 +77,9 @@ def launch(kind, folder):
     python = ROOT / f".venv-{kind}/bin/python"
     if not python.exists():
         pytest.skip(f"there is no .venv-{kind}")
-    if kind == "vllm":
-        args = "--dtype float32 --max-model-len 512 --max-num-seqs 64 --enforce-eager"
-        variables = {"VLLM_CPU_KVCACHE_SPACE": "1"}
-        return VLLM.launch(folder, python=python, args=args.split(), lora_rank=4), variables
-    args = "--dtype float32 --device cpu --attention-backend torch_native --lora-backend torch_native "
-    args += "--disable-overlap-schedule --max-total-tokens 8192 --max-running-requests 64"
-    others = {path.stem for path in python.parents[1].glob("lib/*/site-packages/sglang/srt/models/*.py")}
-    variables = {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1"}
-    variables["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(others - {"llama"})  # to start sooner
-    return SGLang.launch(folder, python=python, args=args.split(), lora_rank=4), variables
+    args, variables = cpu_servers.settings(kind, python)
+    server = VLLM if kind == "vllm" else SGLang
+    return server.launch(folder, python=python, args=args, lora_rank=4), variables
 
 
 class Subject:
