@@ -12,7 +12,7 @@ BENCH := bench-servers bench-pipeline bench-generation bench-collectives bench-p
 BENCH_WITH_PEERS := bench-plans bench-containers bench-store bench-prompts bench-trl
 
 .PHONY: demo grpo agent test test-slow test-ray test-chaos test-vllm test-interop test-wheel test-gpu lint bench bench-gpu \
-	test-sglang test-oldest $(BENCH) $(BENCH_WITH_PEERS)
+	test-sglang test-oldest test-triton $(BENCH) $(BENCH_WITH_PEERS)
 # Benchmarks would disturb each other's timings.
 .NOTPARALLEL:
 
@@ -87,6 +87,8 @@ test: .venv/installed
 
 test-slow: .venv/installed
 	$(BIN)/pytest -q $(PARALLEL) -m 'slow and not ($(OWN_TARGET))'
+
+test-triton: .venv/installed
 	TRITON_INTERPRET=1 $(BIN)/pytest -q $(TRITON_TESTS) -m triton
 
 test-gpu: .venv/installed

@@ -60,6 +60,8 @@ def model(tiny_model):
 
 def start(model, count=8, max_sequences=2, max_tokens=4):
     pages = model.new_pages(count)
+    with torch.inference_mode():
+        pages.clear(range(count))  # fresh memory may hold NaN, which would pass for a kernel's
     return start_graphs(model, pages, max_sequences=max_sequences, max_tokens=max_tokens), pages
 
 
