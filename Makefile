@@ -138,7 +138,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# It goes on past a miss, and ends by naming every missed target and every benchmark that failed.
+# `make bench` goes on past a miss, and ends by naming every missed target and every benchmark that failed.
 bench:
 	@mkdir -p runs
 	PYTHONUNBUFFERED=1 $(MAKE) --keep-going $(BENCH_WITH_PEERS) $(BENCH) 2>&1 | tee runs/bench.log

@@ -12,7 +12,6 @@ def settings(kind, python):
     flags += "--disable-overlap-schedule --max-total-tokens 8192 --max-running-requests 64"
     models = Path(python).parent.parent.glob("lib/*/site-packages/sglang/srt/models/*.py")
     variables = {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1"}
-    variables["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(
-        {one.stem for one in models} - {"llama"}
-    )  # to start sooner
+    # SGLang starts sooner if it imports no architecture but Llama.
+    variables["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join({one.stem for one in models} - {"llama"})
     return flags.split(), variables

@@ -26,6 +26,7 @@ def kill(pid: int, number: int = signal.SIGKILL) -> None:
 
 
 def end_descendants() -> None:
+    """Kill and reap every process below this one, including any that they start meanwhile."""
     with contextlib.suppress(ChildProcessError):  # none is left
         while True:
             if not os.waitpid(-1, os.WNOHANG)[0]:

@@ -60,8 +60,9 @@ def model(tiny_model):
 
 def start(model, count=8, max_sequences=2, max_tokens=4):
     pages = model.new_pages(count)
+    # A NaN in fresh memory would pass for one that a kernel wrote. `Pages` must clear page 0 itself.
     with torch.inference_mode():
-        pages.clear(range(count))  # fresh memory may hold NaN, which would pass for a kernel's
+        pages.clear(range(1, count))
     return start_graphs(model, pages, max_sequences=max_sequences, max_tokens=max_tokens), pages
 
 
